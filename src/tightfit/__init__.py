@@ -1,0 +1,1 @@
+"""Run large language models with long contexts on small machines."""

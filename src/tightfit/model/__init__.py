@@ -1,0 +1,1 @@
+"""Facts about a model: where its files are and what their headers say."""

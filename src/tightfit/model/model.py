@@ -1,0 +1,110 @@
+"""A model as the planner and the engine see it: its files, metadata and tensors."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tightfit.errors import BadInput
+from tightfit.model.header import Header, Tensor, Value, read_header
+
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.I)
+_EXPERT_WEIGHTS = re.compile(r"blk\.\d+\.ffn_(gate|up|down|gate_up)_(ch)?exps\.weight")
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    header: Header
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.size for tensor in self.header.tensors)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    shards: tuple[File, ...]
+    projector: File | None = None
+
+    @property
+    def path(self) -> Path:
+        """The file to give the engine, which finds the other shards beside it."""
+        return self.shards[0].path
+
+    @property
+    def metadata(self) -> Mapping[str, Value]:
+        return self.shards[0].header.metadata
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata["general.architecture"])
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for shard in self.shards for tensor in shard.header.tensors}
+
+
+def holds_experts(tensor: Tensor) -> bool:
+    """Whether this is a stack of routed experts' matrices. Their biases count as dense."""
+    return (
+        len(tensor.shape) == 3
+        and tensor.size > 0
+        and _EXPERT_WEIGHTS.fullmatch(tensor.name) is not None
+    )
+
+
+def block_of(tensor: Tensor) -> int | None:
+    match = _BLOCK.match(tensor.name)
+    return int(match[1]) if match else None
+
+
+def load_model(path: Path, projector: Path | None = None) -> Model:
+    """Read the headers of a GGUF file, or of all the shards that `path` is one of."""
+    named = File(path.absolute(), read_header(path))
+    shards = _all_shards(named)
+    architecture = shards[0].header.metadata.get("general.architecture")
+    if architecture == "clip":
+        raise BadInput(
+            f"{path} is a vision projector. Name the model itself, and give this file to --mmproj."
+        )
+    if not isinstance(architecture, str) or not any(shard.header.tensors for shard in shards):
+        raise BadInput(f"{path} is a GGUF file, but holds no model. Name a model's .gguf file.")
+    split = SHARD_NAME.fullmatch(path.name)
+    return Model(split["stem"] if split else path.stem, shards, _load_projector(projector))
+
+
+def _load_projector(path: Path | None) -> File | None:
+    if path is None:
+        return None
+    header = read_header(path)
+    if header.metadata.get("general.architecture") != "clip":
+        raise BadInput(f"{path} is not a vision projector. Give --mmproj the model's mmproj file.")
+    return File(path.absolute(), header)
+
+
+def _all_shards(named: File) -> tuple[File, ...]:
+    count = named.header.metadata.get("split.count", 0)
+    if not isinstance(count, int) or count <= 1:
+        return (named,)
+    split = SHARD_NAME.fullmatch(named.path.name)
+    if not split or int(split["count"]) != count:
+        raise BadInput(
+            f"{named.path} is one of {count} shards, but was renamed or joined to the others. "
+            f"Keep the shards apart in one folder, named like model-00001-of-{count:05}.gguf."
+        )
+    shards = []
+    for index in range(count):
+        path = named.path.with_name(f"{split['stem']}-{index + 1:05}-of-{count:05}.gguf")
+        if not path.exists():
+            raise BadInput(
+                f"Shard {index + 1} of {count} is missing: {path}. Download it into that folder."
+            )
+        shard = named if path == named.path else File(path, read_header(path))
+        if shard.header.metadata.get("split.no") != index:
+            raise BadInput(f"{path} is not shard {index + 1} of this model. Download it again.")
+        shards.append(shard)
+    return tuple(shards)
