@@ -62,10 +62,15 @@ def block_of(tensor: Tensor) -> int | None:
     return int(match[1]) if match else None
 
 
-def load_model(path: Path, projector: Path | None = None) -> Model:
-    """Read the headers of a GGUF file, or of all the shards that `path` is one of."""
-    named = File(path.absolute(), read_header(path))
-    shards = _all_shards(named)
+def load_model(
+    path: Path, projector: Path | None = None, known: Mapping[Path, Header] | None = None
+) -> Model:
+    """Read the headers of a GGUF file, or of all the shards that `path` is one of.
+
+    A file whose header is already `known` need not exist.
+    """
+    known = known or {}
+    shards = _all_shards(_open(path, known), known)
     architecture = shards[0].header.metadata.get("general.architecture")
     if architecture == "clip":
         raise BadInput(
@@ -74,19 +79,23 @@ def load_model(path: Path, projector: Path | None = None) -> Model:
     if not isinstance(architecture, str) or not any(shard.header.tensors for shard in shards):
         raise BadInput(f"{path} is a GGUF file, but holds no model. Name a model's .gguf file.")
     split = SHARD_NAME.fullmatch(path.name)
-    return Model(split["stem"] if split else path.stem, shards, _load_projector(projector))
+    return Model(split["stem"] if split else path.stem, shards, _load_projector(projector, known))
 
 
-def _load_projector(path: Path | None) -> File | None:
+def _open(path: Path, known: Mapping[Path, Header]) -> File:
+    return File(path.absolute(), known.get(path) or read_header(path))
+
+
+def _load_projector(path: Path | None, known: Mapping[Path, Header]) -> File | None:
     if path is None:
         return None
-    header = read_header(path)
-    if header.metadata.get("general.architecture") != "clip":
+    projector = _open(path, known)
+    if projector.header.metadata.get("general.architecture") != "clip":
         raise BadInput(f"{path} is not a vision projector. Give --mmproj the model's mmproj file.")
-    return File(path.absolute(), header)
+    return projector
 
 
-def _all_shards(named: File) -> tuple[File, ...]:
+def _all_shards(named: File, known: Mapping[Path, Header]) -> tuple[File, ...]:
     count = named.header.metadata.get("split.count", 0)
     if not isinstance(count, int) or count <= 1:
         return (named,)
@@ -99,11 +108,11 @@ def _all_shards(named: File) -> tuple[File, ...]:
     shards = []
     for index in range(count):
         path = named.path.with_name(f"{split['stem']}-{index + 1:05}-of-{count:05}.gguf")
-        if not path.exists():
+        if path not in known and not path.exists():
             raise BadInput(
                 f"Shard {index + 1} of {count} is missing: {path}. Download it into that folder."
             )
-        shard = named if path == named.path else File(path, read_header(path))
+        shard = named if path == named.path else _open(path, known)
         if shard.header.metadata.get("split.no") != index:
             raise BadInput(f"{path} is not shard {index + 1} of this model. Download it again.")
         shards.append(shard)

@@ -1,0 +1,64 @@
+"""Put a safetensors model on a shelf, as GGUF."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from tightfit.errors import BadInput
+from tightfit.model.disk import sha256_of
+from tightfit.model.progress import Progress
+from tightfit.model.store import Entry, Shelf, safe_name
+
+QUANT = "Q8_0"
+CONFIG = "config.json"
+
+
+class Conversion:
+    """Of the sources that `content` identifies; other content gets another conversion."""
+
+    def __init__(self, shelf: Shelf, name: str, content: object) -> None:
+        self._shelf, self._name = shelf, name
+        self._target = shelf.place(QUANT, content) / safe_name(f"{name}-{QUANT}.gguf")
+
+    def done(self) -> Entry | None:
+        entry = self._shelf.find(QUANT)
+        return entry if entry and self._shelf.path(entry.shards[0]) == self._target else None
+
+    def run(self, sources: Path, revision: str | None, progress: Progress) -> Entry:
+        from tightfit.model.convert import convert
+
+        task = f"Converting {self._name} to {QUANT}"
+        convert(sources, self._target, lambda done, total: progress.update(task, done, total))
+        stored = self._shelf.describe(self._target, sha256_of(self._target, progress))
+        entry = Entry(QUANT, revision, (stored,))
+        self._shelf.put(entry, ("", QUANT))
+        return entry
+
+
+def check_config(text: bytes, source: str) -> None:
+    from tightfit.model.convert import check_convertible
+
+    try:
+        config = json.loads(text)
+    except ValueError:
+        config = None
+    if not isinstance(config, dict):
+        raise BadInput(f"The {CONFIG} of {source} is no JSON object. Use a GGUF of this model.")
+    check_convertible(config, source)
+
+
+def output_size(source_sizes: Mapping[str, int]) -> int:
+    from tightfit.model.convert import converted_size
+
+    return converted_size(sum(size for name, size in source_sizes.items() if is_weights(name)))
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def not_converted(source: str) -> BadInput:
+    return BadInput(
+        f"{source} holds safetensors weights, which are not converted to GGUF yet. "
+        f'Run `tightfit pull "{source}"` first.'
+    )

@@ -1,0 +1,61 @@
+"""Find the model in a folder on disk."""
+
+from pathlib import Path
+
+from tightfit.errors import BadInput
+from tightfit.model import conversion
+from tightfit.model.choose import Offer
+from tightfit.model.disk import require_space
+from tightfit.model.model import Model, load_model
+from tightfit.model.progress import Progress
+from tightfit.model.store import Shelf
+
+
+def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:
+    try:
+        names = [path.name for path in folder.iterdir() if not path.is_dir()]
+        offer = Offer(names)
+        if not offer.models and any(map(conversion.is_weights, names)):
+            return _open_converted(folder, names + _below(folder, "jinja"), progress, convert)
+        if not offer.models:  # as in a copy of a repository, with a folder for each quant
+            offer = Offer(names + _below(folder, "gguf"))
+    except OSError as error:
+        raise BadInput(
+            f"Cannot read {error.filename or folder}: {error.strerror}. "
+            "Check the path and its permissions."
+        ) from error
+    if not offer.models:
+        raise BadInput(
+            f"{folder} holds no model. Name a .gguf file, or a folder with one or with "
+            f"safetensors weights and their {conversion.CONFIG}."
+        )
+    model, *others = offer.models
+    if others:
+        choices = "".join(f"\n  {folder / each.files[0]}" for each in offer.models)
+        raise BadInput(f"{folder} holds {len(offer.models)} models. Name one of them:{choices}")
+    projector = offer.projector(model, related=False)
+    return load_model(folder / model.files[0], folder / projector.files[0] if projector else None)
+
+
+def _below(folder: Path, ending: str) -> list[str]:
+    return [f"{path.parent.name}/{path.name}" for path in folder.glob(f"*/*.{ending}")]
+
+
+def _open_converted(folder: Path, names: list[str], progress: Progress, convert: bool) -> Model:
+    from tightfit.model.convert import source_files
+
+    stats = {name: (folder / name).stat() for name in source_files(names)}
+    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+    shelf = Shelf.of_folder(folder)
+    job = conversion.Conversion(shelf, folder.resolve().name, stamps)
+    if entry := job.done():
+        return shelf.open(entry)
+    conversion.check_config((folder / conversion.CONFIG).read_bytes(), str(folder))
+    if not convert:
+        raise conversion.not_converted(str(folder))
+    with shelf.writing(progress):
+        if not (entry := job.done()):  # another process may have done it meanwhile
+            needed = conversion.output_size({name: size for name, size, _ in stamps})
+            require_space(shelf.folder, needed, f"Converting {folder}")
+            entry = job.run(folder, None, progress)
+        return shelf.open(entry)

@@ -1,0 +1,1 @@
+"""Models from Hugging Face. Import these modules only where used: they cost memory."""

@@ -1,0 +1,74 @@
+"""Bring `org/repo[:QUANT]` onto its shelf, or describe it as if it were there."""
+
+from pathlib import Path
+
+from tightfit.errors import BadInput
+from tightfit.model.choose import Candidate, Offer
+from tightfit.model.conversion import not_converted
+from tightfit.model.disk import require_space, sha256_of
+from tightfit.model.hub.download import bytes_to_fetch, download
+from tightfit.model.hub.peek import peek_header
+from tightfit.model.hub.repository import RemoteFile, Repository
+from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
+from tightfit.model.model import Model, load_model
+from tightfit.model.progress import Progress
+from tightfit.model.spec import HubSpec
+from tightfit.model.store import Entry, Shelf, safe_name
+
+Targets = dict[Path, RemoteFile]
+
+
+def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
+    """Download whatever the shelf lacks of the newest revision."""
+    repository = Repository(spec.repo)
+    offer = Offer(repository.files)
+    if not offer.models:
+        check_repository(repository, spec.quant)
+        return fetch_and_convert(repository, shelf, progress)
+    model = offer.choose(spec.quant, spec.repo)
+    shards, projector = _targets(repository, shelf, offer, model)
+    quant, targets = offer.selector(model), shards | projector
+    with shelf.writing(progress):
+        needed = sum(bytes_to_fetch(file, path) for path, file in targets.items())
+        require_space(shelf.folder, needed, f"Downloading {spec.repo}:{quant}")
+        stored = []
+        for path, file in targets.items():
+            download(repository, file, path, progress)
+            sha256 = file.checksum if file.in_lfs else sha256_of(path, progress)
+            stored.append(shelf.describe(path, sha256))
+        vision = stored.pop() if projector else None
+        entry = Entry(quant, repository.revision, tuple(stored), vision)
+        spellings = (spec.quant, quant, quant.removeprefix("UD-"), "")
+        shelf.put(entry, [each for each in spellings if offer.matching(each) == [model]])
+    return entry
+
+
+def preview(spec: HubSpec, shelf: Shelf) -> Model:
+    repository = Repository(spec.repo)
+    offer = Offer(repository.files)
+    if not offer.models:
+        check_repository(repository, spec.quant)
+        raise not_converted(spec.repo)
+    shards, projector = _targets(repository, shelf, offer, offer.choose(spec.quant, spec.repo))
+    headers = {path: peek_header(repository, file) for path, file in (shards | projector).items()}
+    return load_model(next(iter(shards)), next(iter(projector), None), headers)
+
+
+def _targets(
+    repository: Repository, shelf: Shelf, offer: Offer, model: Candidate
+) -> tuple[Targets, Targets]:
+    """Where the model's shards go, and where its projector goes, which all quants share."""
+    if missing := model.missing:
+        raise BadInput(
+            f"{repository.name} lacks the shard {missing[0]}, perhaps because its upload is "
+            "unfinished. Try again later, or choose another QUANT."
+        )
+
+    def lay_out(label: str, names: tuple[str, ...]) -> Targets:
+        files = {safe_name(name.rpartition("/")[2]): repository.files[name] for name in names}
+        place = shelf.place(label, [(name, file.checksum) for name, file in files.items()])
+        return {place / name: file for name, file in files.items()}
+
+    projector = offer.projector(model, related=True)
+    shards = lay_out(offer.selector(model), model.files)
+    return shards, lay_out("mmproj", projector.files[:1]) if projector else {}

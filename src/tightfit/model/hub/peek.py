@@ -1,0 +1,32 @@
+"""Read the header of a GGUF file on the hub without downloading its weights."""
+
+import io
+from typing import TYPE_CHECKING
+
+from tightfit.model.header import Header, parse_header
+from tightfit.model.hub.repository import RemoteFile, Repository
+from tightfit.units import MiB
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+def peek_header(repository: Repository, file: RemoteFile) -> Header:
+    with io.BufferedReader(_RangeReader(repository, file), 2 * MiB) as stream:
+        return parse_header(stream, file.size, f"{repository.name}/{file.name}")
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, repository: Repository, file: RemoteFile) -> None:
+        self._repository, self._file, self._position = repository, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        end = self._position + len(view)
+        data = b"".join(self._repository.read(self._file, self._position, end))
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)

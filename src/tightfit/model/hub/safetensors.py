@@ -1,0 +1,53 @@
+"""A repository without GGUF files: download its weights, convert them, and delete them again."""
+
+import shutil
+
+from tightfit.errors import BadInput
+from tightfit.model import conversion
+from tightfit.model.disk import require_space
+from tightfit.model.hub.download import bytes_to_fetch, download
+from tightfit.model.hub.repository import Repository
+from tightfit.model.progress import Progress
+from tightfit.model.store import Entry, Shelf, safe_name
+
+
+def check_repository(repository: Repository, quant: str) -> None:
+    """Refuse what cannot be converted, before any weights are fetched."""
+    config = repository.files.get(conversion.CONFIG)
+    if not config or not any(map(conversion.is_weights, repository.files)):
+        raise BadInput(
+            f"{repository.name} holds no GGUF model, and no safetensors weights with a "
+            f"{conversion.CONFIG}. Name a GGUF repository of this model; most end in -GGUF."
+        )
+    conversion.check_config(b"".join(repository.read(config)), repository.name)
+    if quant.upper() not in ("", conversion.QUANT):
+        raise BadInput(
+            f"{repository.name} has no {quant}: it holds safetensors weights, which are converted "
+            f"to {conversion.QUANT} only. Leave out :{quant}, or name a GGUF repository."
+        )
+
+
+def fetch_and_convert(repository: Repository, shelf: Shelf, progress: Progress) -> Entry:
+    from tightfit.model.convert import source_files
+
+    files = [repository.files[name] for name in sorted(source_files(repository.files))]
+    content = [(file.name, file.checksum) for file in files]
+    job = conversion.Conversion(shelf, repository.name.partition("/")[2], content)
+    sources = shelf.place("sources", content)
+    targets = {file: sources.joinpath(*map(safe_name, file.name.split("/"))) for file in files}
+    with shelf.writing(progress):
+        for outdated in set(shelf.folder.glob("sources@*")) - {sources}:
+            shutil.rmtree(outdated, ignore_errors=True)
+        if not (entry := job.done()):
+            needed = sum(bytes_to_fetch(file, target) for file, target in targets.items())
+            needed += conversion.output_size({file.name: file.size for file in files})
+            require_space(shelf.folder, needed, f"Downloading and converting {repository.name}")
+            for file, target in targets.items():
+                download(repository, file, target, progress)
+            try:
+                entry = job.run(sources, repository.revision, progress)
+            except BadInput:  # unlike a full disk, this would fail again on the same sources
+                shutil.rmtree(sources, ignore_errors=True)
+                raise
+        shutil.rmtree(sources, ignore_errors=True)
+    return entry

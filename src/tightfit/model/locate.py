@@ -1,0 +1,27 @@
+"""Turn the MODEL argument into a model whose files are on this machine."""
+
+from tightfit.model.folder import open_folder
+from tightfit.model.model import Model, load_model
+from tightfit.model.progress import SILENT, Progress
+from tightfit.model.spec import HubSpec, parse_spec
+from tightfit.model.store import Shelf
+
+
+def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> Model:
+    """Open a file, a folder or `org/repo[:QUANT]`, fetching and converting it if need be.
+
+    With `download=False` nothing is written: a hub model that is not stored is described from
+    its headers, under the paths that its files would have.
+    """
+    source = parse_spec(spec)
+    if not isinstance(source, HubSpec):
+        if source.is_dir():
+            return open_folder(source, progress, convert=download)
+        return load_model(source)
+    shelf = Shelf.of_repo(source.repo)
+    if entry := shelf.find(source.quant):
+        return shelf.open(entry)
+
+    from tightfit.model.hub.fetch import fetch, preview
+
+    return shelf.open(fetch(source, shelf, progress)) if download else preview(source, shelf)

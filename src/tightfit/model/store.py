@@ -1,0 +1,160 @@
+"""The models that tightfit keeps: a shelf for each repository or converted folder.
+
+    models/org--repo/record.json
+    models/org--repo/Q4_K_M@<fingerprint of the content>/name.gguf
+
+New content goes into a new folder and the record is replaced last, so a reader needs no lock
+and never sees shards of two revisions.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tightfit.errors import TightfitError
+from tightfit.home import home
+from tightfit.model.disk import explain_failures, partial_path, size_of, sync
+from tightfit.model.model import Model, load_model
+from tightfit.model.progress import Progress
+
+FORMAT_VERSION = 1
+_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)\b)', re.I)
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    path: str  # relative to the shelf
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    quant: str
+    revision: str | None  # the hub's commit
+    shards: tuple[StoredFile, ...]
+    projector: StoredFile | None = None
+
+    @property
+    def files(self) -> tuple[StoredFile, ...]:
+        return (*self.shards, self.projector) if self.projector else self.shards
+
+
+class Shelf:
+    def __init__(self, name: str) -> None:
+        self.folder = home() / "models" / safe_name(name)
+        self._record = self.folder / "record.json"
+
+    @classmethod
+    def of_repo(cls, repo: str) -> "Shelf":
+        return cls(repo.lower().replace("/", "--"))  # the hub ignores case and forbids "--"
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "Shelf":
+        folder = folder.resolve()
+        return cls(f"{folder.name[:48]}@{fingerprint(str(folder))}")
+
+    def place(self, label: str, content: object) -> Path:
+        """The folder for one version of what `label` names."""
+        return self.folder / f"{safe_name(label)}@{fingerprint(content)}"
+
+    def entries(self) -> dict[str, Entry]:
+        """By each lower-case QUANT that opens them; the empty one opens the default."""
+        with explain_failures(self.folder):
+            if not self._record.exists():
+                return {}
+            text = self._record.read_bytes()
+        try:
+            record = json.loads(text)
+            if record["version"] > FORMAT_VERSION:
+                raise TightfitError(
+                    f"{self._record} was written by a newer tightfit (format {record['version']}; "
+                    f"this one reads {FORMAT_VERSION}). Upgrade tightfit."
+                )
+            return {quant: _entry(fields) for quant, fields in record["models"].items()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise TightfitError(
+                f"{self._record} is damaged. Delete it and pull the model again; "
+                "downloaded files are reused."
+            ) from error
+
+    def find(self, quant: str) -> Entry | None:
+        """The stored model, if all its files are there at full length."""
+        entry = self.entries().get(quant.lower())
+        with explain_failures(self.folder):
+            whole = entry and all(size_of(self.path(file)) == file.size for file in entry.files)
+        return entry if whole else None
+
+    def path(self, file: StoredFile) -> Path:
+        return self.folder / file.path
+
+    def describe(self, path: Path, sha256: str) -> StoredFile:
+        return StoredFile(path.relative_to(self.folder).as_posix(), path.stat().st_size, sha256)
+
+    def open(self, entry: Entry) -> Model:
+        projector = self.path(entry.projector) if entry.projector else None
+        return load_model(self.path(entry.shards[0]), projector)
+
+    @contextmanager
+    def writing(self, progress: Progress) -> Iterator[None]:
+        """Keep other writers out, and turn the disk's failures into messages."""
+        from filelock import FileLock, Timeout
+
+        with explain_failures(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.folder / "lock")
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                progress.note(f"Waiting for another tightfit that is writing to {self.folder}.")
+                lock.acquire()
+            try:
+                yield
+            finally:
+                lock.release()
+
+    def put(self, entry: Entry, quants: Iterable[str]) -> None:
+        """Record `entry` under `quants`, and delete what it supersedes. Call while `writing`."""
+        before = self.entries()
+        entries = {name: entry if old.quant == entry.quant else old for name, old in before.items()}
+        entries |= {quant.lower(): entry for quant in quants}
+        if entries != before:
+            models = {quant: asdict(each) for quant, each in entries.items()}
+            with partial_path(self._record).open("wb") as file:
+                file.write(json.dumps({"version": FORMAT_VERSION, "models": models}).encode())
+                sync(file)
+            partial_path(self._record).replace(self._record)
+        # By label, to catch unfinished downloads of older revisions but not those of other quants.
+        labels = {_label(name) for name in _places([entry])}
+        stale = {place.name for place in self.folder.glob("*@*") if _label(place.name) in labels}
+        for name in (stale | _places(before.values())) - _places(entries.values()):
+            shutil.rmtree(self.folder / safe_name(name), ignore_errors=True)
+
+
+def safe_name(name: str) -> str:
+    """One path component that is legal on every platform and cannot lead out of its folder."""
+    return _UNSAFE.sub("_", name)
+
+
+def fingerprint(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    first, *others = (StoredFile(**shard) for shard in fields["shards"])
+    projector = StoredFile(**fields["projector"]) if fields["projector"] else None
+    return Entry(fields["quant"], fields["revision"], (first, *others), projector)
+
+
+def _places(entries: Iterable[Entry]) -> set[str]:
+    return {file.path.partition("/")[0] for entry in entries for file in entry.files}
+
+
+def _label(place: str) -> str:
+    return place.rpartition("@")[0]
