@@ -15,7 +15,7 @@ from tightfit.model.convert.files import CONFIG, unconvertible
 from tightfit.model.convert.safetensors import Stored
 from tightfit.units import round_up
 
-_PIECE_VALUES = 2**20  # bounds the memory, whatever the size of a tensor
+_PIECE_VALUES = 2**18  # bounds the memory, whatever the size of a tensor
 _OUTPUT = "lm_head.weight"
 
 Shape = tuple[int, ...]  # the slowest dimension first, as safetensors and numpy have it

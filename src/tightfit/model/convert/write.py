@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from tightfit.model.convert.atomic import creating
 from tightfit.model.convert.config import read_config
 from tightfit.model.convert.files import CONFIG, read_json
+from tightfit.model.convert.quantise import quantise
 from tightfit.model.convert.safetensors import find_tensors
 from tightfit.model.convert.tensors import Piece, Planned, plan_tensors
 from tightfit.model.convert.vocabulary import add_vocabulary
@@ -59,7 +58,7 @@ def convert(
             for tensor in tensors:
                 writer.write_padding(file, file.tell())
                 for data in _encode_in_order(pool, tensor):
-                    done += file.write(data.data)
+                    done += file.write(data)
                     advance(done, total)
             writer.write_padding(file, file.tell())
 
@@ -68,17 +67,18 @@ def _threads() -> int:
     return min(psutil.cpu_count(logical=False) or 1, _MOST_THREADS)
 
 
-def _encode_in_order(pool: ThreadPoolExecutor, tensor: Planned) -> Iterator[NDArray[Any]]:
+def _encode_in_order(pool: ThreadPoolExecutor, tensor: Planned) -> Iterator[bytes]:
     # `pool.map` would run ahead of a slow disk, and hold the whole tensor.
-    pending: deque[Future[NDArray[Any]]] = deque()
+    pending: deque[Future[bytes]] = deque()
     for piece in tensor.pieces:
-        pending.append(pool.submit(_encode, piece, tensor))
+        pending.append(pool.submit(_encode, piece, tensor.type))
         if len(pending) == _PIECES_IN_FLIGHT:
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
 
 
-def _encode(piece: Piece, tensor: Planned) -> NDArray[Any]:
-    with np.errstate(over="ignore", invalid="ignore"):  # a block of denormals has a scale of 0
-        return gguf.quantize(piece().reshape(-1, tensor.shape[-1]), tensor.type)
+def _encode(piece: Piece, kind: gguf.GGMLQuantizationType) -> bytes:
+    if kind is gguf.GGMLQuantizationType.Q8_0:
+        return quantise(piece())
+    return gguf.quantize(piece(), kind).tobytes()
