@@ -1,6 +1,9 @@
 """Put a safetensors model on a shelf, as GGUF."""
 
+import ctypes
+import gc
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,6 +32,7 @@ class Conversion:
 
         task = f"Converting {self._name} to {QUANT}"
         convert(sources, self._target, lambda done, total: progress.update(task, done, total))
+        _return_freed_memory()
         stored = self._shelf.describe(self._target, sha256_of(self._target, progress))
         entry = Entry(QUANT, revision, (stored,))
         self._shelf.put(entry, ("", QUANT))
@@ -62,3 +66,10 @@ def not_converted(source: str) -> BadInput:
         f"{source} holds safetensors weights, which are not converted to GGUF yet. "
         f'Run `tightfit pull "{source}"` first.'
     )
+
+
+def _return_freed_memory() -> None:
+    """This process may go on to serve, under a RAM ceiling, and glibc keeps what was freed."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tightfit.errors import TightfitError
+from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
 from tightfit.model.disk import explain_failures, partial_path, size_of, sync
 from tightfit.model.model import Model, load_model
@@ -99,7 +99,12 @@ class Shelf:
 
     def open(self, entry: Entry) -> Model:
         projector = self.path(entry.projector) if entry.projector else None
-        return load_model(self.path(entry.shards[0]), projector)
+        try:
+            return load_model(self.path(entry.shards[0]), projector)
+        except BadInput as error:  # a plain pull would keep a damaged file of the right length
+            raise BadInput(
+                f"{error} `tightfit pull --verify MODEL` checks the stored files."
+            ) from error
 
     @contextmanager
     def writing(self, progress: Progress) -> Iterator[None]:
