@@ -79,17 +79,16 @@ def load_model(
     if not isinstance(architecture, str) or not any(shard.header.tensors for shard in shards):
         raise BadInput(f"{path} is a GGUF file, but holds no model. Name a model's .gguf file.")
     split = SHARD_NAME.fullmatch(path.name)
-    return Model(split["stem"] if split else path.stem, shards, _load_projector(projector, known))
+    name = split["stem"] if split else path.stem
+    return Model(name, shards, load_projector(projector, known) if projector else None)
 
 
 def _open(path: Path, known: Mapping[Path, Header]) -> File:
     return File(path.absolute(), known.get(path) or read_header(path))
 
 
-def _load_projector(path: Path | None, known: Mapping[Path, Header]) -> File | None:
-    if path is None:
-        return None
-    projector = _open(path, known)
+def load_projector(path: Path, known: Mapping[Path, Header] | None = None) -> File:
+    projector = _open(path, known or {})
     if projector.header.metadata.get("general.architecture") != "clip":
         raise BadInput(f"{path} is not a vision projector. Give --mmproj the model's mmproj file.")
     return projector

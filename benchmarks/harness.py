@@ -1,0 +1,121 @@
+"""Start a server with only so much memory available, and time one request to it. Linux only."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parent.parent
+TIGHTFIT = [sys.executable, "-m", "tightfit"]
+STOCK = [sys.executable, str(ROOT / "benchmarks" / "stock.py")]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+    launched: float
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def bytes_read(self) -> int:
+        return sum(process.io_counters().read_bytes for process in self.processes())
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens: list[int]
+    prefill_tps: float
+    decode_tps: float  # without the first token
+    first_token_seconds: float  # since the launch
+    gaps: list[float]
+    bytes_per_token: float
+
+
+def squeezed(command: list[str], gib: float | None, model: Path) -> list[str]:
+    """The command, run cold with `gib` available; or as it is for None."""
+    if gib is None:
+        return command
+    squeeze = [sys.executable, str(ROOT / "tools" / "squeeze.py")]
+    return [*squeeze, str(gib), "--evict", str(model), "--", *command]
+
+
+@contextmanager
+def started(command: list[str], model: Path, gib: float | None = None) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryFile() as log:
+        whole = squeezed([*command, "--port", str(port)], gib, model)
+        process = psutil.Popen(whole, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            launched = _launch_time(process, gib is not None)
+            while not _healthy(url):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{' '.join(whole)} failed:\n{log.read().decode()[-2000:]}")
+                time.sleep(0.05)
+            yield Server(url, process, launched)
+        finally:
+            process.terminate()
+            if process.wait() == 70:
+                sys.exit("The run went over its memory, so its figures do not count.")
+
+
+def _launch_time(process: psutil.Popen, under_squeeze: bool) -> float:
+    """The clock starts once the ballast is in place and the server is squeeze's second child."""
+    while under_squeeze and process.poll() is None and len(process.children()) < 2:
+        time.sleep(0.01)
+    return time.perf_counter()
+
+
+def _healthy(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", trust_env=False, verify=False).status_code == 200
+    return False
+
+
+def random_prompt(length: int, vocabulary: int, seed: int = 0) -> list[int]:
+    generator = random.Random(seed)
+    return [generator.randrange(300, vocabulary) for _ in range(length)]
+
+
+def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
+    """Sampled with a fixed seed: greedy decoding can loop, which would flatter any cache."""
+    request = {
+        **{"prompt": prompt, "n_predict": generate, "ignore_eos": True},
+        **{"temperature": 1, "seed": 1, "stream": True, "return_tokens": True},
+    }
+    tokens, times, read_before = [], [], 0
+    with httpx.stream(
+        "POST", f"{server.url}/completion", json=request, timeout=None, trust_env=False
+    ) as response:
+        for line in response.raise_for_status().iter_lines():
+            if not line.startswith("data: "):
+                continue
+            event = json.loads(line[6:])
+            if not event["stop"]:
+                times.append(time.perf_counter())
+                read_before = read_before if tokens else server.bytes_read()
+                tokens += event["tokens"]
+    steps = max(generate - 1, 1)
+    return Result(
+        tokens=tokens,
+        prefill_tps=event["timings"]["prompt_per_second"],
+        decode_tps=steps / (times[-1] - times[0]) if len(times) > 1 else 0.0,
+        first_token_seconds=times[0] - server.launched,
+        gaps=[later - earlier for earlier, later in pairwise(times)],
+        bytes_per_token=(server.bytes_read() - read_before) / steps,
+    )

@@ -1,0 +1,65 @@
+"""The `tightfit` command: find the subcommand, and turn errors into messages and exit statuses."""
+
+import importlib
+import io
+import signal
+import sys
+from types import FrameType
+
+import click
+
+from tightfit.errors import TightfitError
+
+COMMANDS = ("run", "serve", "plan", "pull")
+
+
+class _Commands(click.Group):
+    """Imports a command's module only when it is used."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f".{cmd_name}", __name__), cmd_name
+        )
+        return command
+
+
+@click.group(
+    "tightfit",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="tightfit")
+def tightfit() -> None:
+    """Run large language models with long contexts on small machines."""
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)  # unwinds the stack, so that everything is cleaned up
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows would give a pipe its legacy code page
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        sys.exit(
+            tightfit.main(prog_name="tightfit", standalone_mode=False, windows_expand_args=False)
+        )
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except TightfitError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        click.echo(f"Error: {error.strerror or error}{place}.", err=True)
+        sys.exit(1)

@@ -1,0 +1,93 @@
+"""The MODEL argument and the flags that the commands share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tightfit.errors import BadInput
+from tightfit.model.locate import locate
+from tightfit.model.model import Model, load_projector
+from tightfit.report.progress import terminal_progress
+from tightfit.settings import KNOBS, Goal
+from tightfit.units import parse_size, parse_tokens
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """Gives one of our parsers click's reporting, which names the flag."""
+
+    def __init__(self, parse: Callable[[str], Any], metavar: str) -> None:
+        self._parse, self.name = parse, metavar
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except BadInput as error:
+            self.fail(str(error), param, ctx)
+
+
+def _option(name: str, flags: str, help: str, **details: Any) -> click.Option:
+    return click.Option([name, *flags.split()], help=help, **details)
+
+
+def _shared_options() -> Iterator[click.Option]:
+    yield _option(
+        "ram",
+        "--ram",
+        "Ceiling for all of tightfit's processes, like 6G. Default: what is free, less a margin.",
+        type=Parsed(parse_size, "SIZE"),
+    )
+    yield _option("no_pager", "--no-pager", "Leave paging to the OS.", is_flag=True)
+    yield _option(
+        "total_context",
+        "-c --ctx-size",
+        "As in llama.cpp: the context of all slots together; 0 for the model's own.",
+        type=Parsed(parse_tokens, "TOKENS"),
+    )
+    yield _option("mmproj", "-mm --mmproj", "Vision projector.", metavar="FILE")
+    yield _option("no_mmproj", "--no-mmproj", "Load no vision projector.", is_flag=True)
+    for name, knob in KNOBS.items():
+        if knob.parse:
+            yield _option(
+                name, " ".join(knob.flags), knob.help, type=Parsed(knob.parse, knob.metavar)
+            )
+        else:
+            pairs = [*knob.flags, *(f" /{flag}" for flag in knob.off_flags)]
+            yield click.Option([name, *pairs], help=knob.help, is_flag=True, default=None)
+
+
+def model_options(command: click.Command) -> click.Command:
+    """Put MODEL first and the shared flags last. Their values arrive as keyword arguments."""
+    command.params = [click.Argument(["model"]), *command.params, *_shared_options()]
+    return command
+
+
+@dataclass(frozen=True)
+class Request:
+    """The shared arguments, parsed."""
+
+    spec: str
+    projector: Path | None
+    goal: Goal
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Request":
+        pinned = {name: values[name] for name in KNOBS if values[name] is not None}
+        if values["mmproj"] and values["no_mmproj"]:
+            raise BadInput("--mmproj and --no-mmproj contradict each other. Give only one.")
+        if values["mmproj"] or values["no_mmproj"]:
+            pinned["vision"] = not values["no_mmproj"]
+        goal = Goal(pinned, values["total_context"], values["ram"], pager=not values["no_pager"])
+        projector = Path(values["mmproj"]).expanduser() if values["mmproj"] else None
+        return cls(values["model"], projector, goal)
+
+    def open_model(self, download: bool = True) -> Model:
+        projector = self.projector and load_projector(self.projector)
+        with terminal_progress() as progress:
+            model = locate(self.spec, progress, download=download)
+        return replace(model, projector=projector) if projector else model

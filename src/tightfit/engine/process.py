@@ -1,0 +1,140 @@
+"""An engine running in a child process, reachable on loopback by whoever has its key."""
+
+import os
+import secrets
+import socket
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import IO, Self
+
+import httpx
+
+from tightfit.engine.failures import EngineFailure, diagnose
+from tightfit.engine.lifeline import spawn_tied
+from tightfit.errors import EngineError
+from tightfit.pager.counters import SharedCounters
+
+HOST = "127.0.0.1"
+_LOG_LINES = 4000
+_POLL_SECONDS = 0.02
+
+
+class Engine:
+    def __init__(self, echo: Callable[[str], None] | None = None) -> None:
+        self.port = _free_port()
+        self.key = secrets.token_urlsafe(32)
+        self.pager: SharedCounters | None = None
+        self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self._echo = echo
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.key}"}
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def client(self) -> httpx.Client:
+        """Without a time limit, since a long prompt takes many minutes; and past any proxy."""
+        return httpx.Client(
+            base_url=self.url, headers=self.headers, timeout=None, trust_env=False, verify=False
+        )
+
+    def share_counters(self) -> SharedCounters:
+        self.pager = SharedCounters()
+        self._cleanup.callback(self.pager.remove_file)
+        return self.pager
+
+    def start(self, command: list[str], environment: Mapping[str, str], stdin: bytes = b"") -> None:
+        """Return once the engine can generate. If it cannot, leave no process behind."""
+        try:
+            self._spawn(command, environment, stdin)
+            self._wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+        if self.pager:
+            self.pager.remove_file()
+
+    def stop(self) -> None:
+        self._cleanup.close()
+
+    def failure(self) -> EngineFailure:
+        """Why the engine ended. Call it once it has, or when a connection to it broke."""
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(timeout=2)
+        self._log_reader.join(timeout=2)
+        return diagnose(list(self.log), self._child.returncode)
+
+    def explain(self, message: str) -> str:
+        """The engine reports every failed graph with the same two words. The pager knows more."""
+        if "Compute error" in message and self.pager and (cause := self.pager.read().last_failure):
+            return (
+                f"The pager could not supply an expert: {cause}. "
+                "Check the model's file and its disk, then send the request again."
+            )
+        return message
+
+    def _spawn(self, command: list[str], environment: Mapping[str, str], stdin: bytes) -> None:
+        # Settings that the plan has not counted must not reach the engine by the back door.
+        inherited = {key: value for key, value in os.environ.items() if "LLAMA_ARG_" not in key}
+        try:
+            self._child = spawn_tied(
+                command,
+                self._cleanup,
+                env={**inherited, **environment},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError as error:
+            raise EngineError(f"Cannot start {command[0]}: {error.strerror}.") from error
+        self._log_reader = threading.Thread(
+            target=self._read_log, args=(self._child.stdout,), name="engine log", daemon=True
+        )
+        self._log_reader.start()
+        assert self._child.stdin
+        with suppress(OSError), self._child.stdin:  # its log says why it did not read
+            self._child.stdin.write(stdin)
+
+    def _read_log(self, output: IO[bytes]) -> None:
+        with output:
+            for raw in output:
+                line = raw.decode("utf-8", "replace").rstrip()
+                self.log.append(line)
+                if self._echo:
+                    self._echo(line)
+
+    def _wait_until_ready(self) -> None:
+        with self.client() as client:
+            while self.alive:
+                with suppress(httpx.TransportError):
+                    if client.get("/health", timeout=5).status_code == 200:
+                        return
+                time.sleep(_POLL_SECONDS)
+        raise self.failure()
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])

@@ -1,0 +1,1 @@
+"""The native expert cache and its Python handles."""

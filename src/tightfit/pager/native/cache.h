@@ -1,0 +1,86 @@
+// Keeps the most used expert matrices in a fixed pool, and reads the others when asked.
+// It knows nothing of ggml. One thread at a time may call it; the reads run on its own threads.
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <limits>
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "counters.h"
+#include "file.h"
+#include "pool.h"
+#include "readers.h"
+
+namespace tightfit {
+
+// One tensor of a model file: the same matrix of every expert of a layer, one after another.
+struct Stack {
+    File* file;
+    uint64_t offset;
+    size_t matrix_bytes;
+    int experts;
+};
+
+class ExpertCache {
+public:
+    using Matrix = uint32_t;
+
+    ExpertCache(const std::vector<Stack>& stacks, size_t pool_bytes, int readers, Counters&);
+
+    Matrix matrix(size_t stack, int expert) const;
+    size_t bytes(Matrix matrix) const { return entries_[matrix].bytes; }
+    bool cached(Matrix matrix) const { return entries_[matrix].slot != nullptr; }
+
+    // A matrix's rank is the sum of its uses, each fading by half in kHalfLife tokens. Unlike LRU,
+    // that survives a long prompt's sweep over all experts, and a pool smaller than one token's.
+    static constexpr double kHalfLife = 64;
+    void note_use(Matrix, double weight);
+    void advance_clock(double tokens) { now_ += tokens / kHalfLife; }
+
+    // Holds the matrix in the pool, and starts reading it if it is not there. Returns false,
+    // having done nothing, while all slots of its size are pinned.
+    bool pin(Matrix);
+    // Whether wait() would return at once.
+    bool ready(Matrix) const;
+    // The bytes of a pinned matrix, valid until unpin(). Throws if they could not be read.
+    const std::byte* wait(Matrix);
+    void unpin(Matrix);
+
+private:
+    // The slots of one size. All layers share them.
+    struct Shelf {
+        std::vector<std::byte*> free;
+        std::set<std::pair<double, Matrix>> unpinned;  // by rank, the next victim first
+    };
+
+    struct Entry {
+        File* file;
+        uint64_t offset;
+        size_t bytes;
+        Shelf* shelf;
+        double rank = -std::numeric_limits<double>::infinity();  // log2 of the sum
+        std::byte* slot = nullptr;
+        int pins = 0;
+        std::future<void> reading{};
+        std::string failure{};
+    };
+
+    void divide_pool(const std::vector<Stack>& stacks, size_t pool_bytes);
+    std::byte* take_slot(Shelf&);
+    void finish_read(Entry&);
+
+    Counters& counters_;
+    Pool pool_;
+    std::map<size_t, Shelf> shelves_;  // by slot size
+    std::vector<Matrix> first_of_stack_;
+    std::vector<Entry> entries_;
+    double now_ = 0;   // in half-lives
+    Readers readers_;  // last, so that its threads end before the pool is freed
+};
+
+}  // namespace tightfit

@@ -1,0 +1,93 @@
+// The little of ggml that the pager touches. The structs are the engine's internals and may move
+// between builds, so nothing here is used on a model before proof.cpp has checked it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tightfit::ggml {
+
+using Status = int;
+constexpr Status kSuccess = 0;
+constexpr Status kFailed = -1;
+
+constexpr int kF32 = 0;
+constexpr int kI32 = 26;
+
+struct Tensor {
+    int type;
+    void* buffer;
+    int64_t ne[4];  // elements in each dimension
+    size_t nb[4];   // strides in bytes
+    int op;
+    int32_t op_params[16];
+    int32_t flags;
+    Tensor* src[10];
+    Tensor* view_src;
+    size_t view_offset;
+    void* data;
+    char name[64];
+    void* extra;  // set when the engine has repacked the weights
+    char padding[8];
+};
+
+// Only the head of the struct: a Graph is never created or copied here.
+struct Graph {
+    int capacity;
+    int node_count;
+    int leaf_count;
+    Tensor** nodes;
+};
+
+struct Backend;
+struct Context;
+struct Device;
+struct Registry;
+
+struct InitParams {
+    size_t memory_size;
+    void* memory;
+    bool no_alloc;
+};
+
+using InitBackend = Backend* (*)(Device*, const char* params);
+using ComputeGraph = Status (*)(Backend*, Graph*);
+using FindProcedure = void* (*)(Registry*, const char* name);
+
+// Looks up one of the engine's exported functions; null if it has none of that name.
+using FindSymbol = void* (*)(const char* name);
+
+// The engine's public functions, each named as in ggml without the prefix.
+struct Api {
+    explicit Api(FindSymbol find);
+
+    Context* (*init)(InitParams);
+    void (*free)(Context*);
+    size_t (*tensor_overhead)();
+    Tensor* (*new_tensor_3d)(Context*, int type, int64_t, int64_t, int64_t);
+    Tensor* (*set_name)(Tensor*, const char*);
+    void* (*get_data)(const Tensor*);
+    Tensor* (*mul_mat_id)(Context*, Tensor* weights, Tensor* input, Tensor* ids);
+    const char* (*op_name)(int);
+    Graph* (*new_graph)(Context*);
+    void (*build_forward_expand)(Graph*, Tensor*);
+    Tensor** (*graph_nodes)(Graph*);
+    Device* (*backend_dev_by_name)(const char*);
+    Registry* (*backend_dev_backend_reg)(Device*);
+    InitBackend backend_dev_init;
+    void (*backend_free)(Backend*);
+    ComputeGraph backend_graph_compute_async;
+    FindProcedure backend_reg_get_proc_address;
+};
+
+// Computes any run of nodes with the engine's own code, by lending `graph` another node list.
+// Reusing the graph keeps its use counts, so the engine fuses nodes just as it does unpaged.
+struct NodeRunner {
+    ComputeGraph compute;
+    Backend* backend;
+    Graph* graph;
+
+    Status operator()(Tensor** nodes, size_t count) const;
+};
+
+}  // namespace tightfit::ggml

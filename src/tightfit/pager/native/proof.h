@@ -1,0 +1,31 @@
+// Finds out how this build of the engine lays out its structs, without changing any of them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ggml.h"
+
+namespace tightfit {
+
+// Where a function pointer lies in one of the engine's structs, counted in pointers.
+template <typename Owner, typename Function>
+struct Slot {
+    size_t index;
+
+    Function& in(Owner* owner) const { return reinterpret_cast<Function*>(owner)[index]; }
+};
+
+struct Layout {
+    ggml::Device* cpu;
+    Slot<ggml::Device, ggml::InitBackend> init_backend;
+    Slot<ggml::Backend, ggml::ComputeGraph> compute_graph;
+    Slot<ggml::Registry, ggml::FindProcedure> find_procedure;
+    int mul_mat_id;        // the op's number
+    int32_t compute_flag;  // set on nodes that are to be computed; 0 if the build has none
+};
+
+// Throws, naming the first thing that is not as the pager needs it.
+Layout prove_layout(const ggml::Api&);
+
+}  // namespace tightfit

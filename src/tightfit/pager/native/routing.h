@@ -1,0 +1,40 @@
+// Which rows of a batch the router sent to each expert.
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+#include <vector>
+
+#include "ggml.h"
+
+namespace tightfit {
+
+// A token's first, second, ... choice of expert: one row of a MUL_MAT_ID node's result.
+struct Row {
+    size_t choice;
+    size_t token;
+};
+
+struct Routing {
+    Routing(const ggml::Tensor& ids, int experts)
+        : tokens(static_cast<size_t>(ids.ne[1])), rows_of_expert(static_cast<size_t>(experts)) {
+        const auto* data = static_cast<const std::byte*>(ids.data);
+        for (size_t token = 0; token < tokens; ++token) {
+            for (size_t choice = 0; choice < static_cast<size_t>(ids.ne[0]); ++choice) {
+                const int32_t expert =
+                    *reinterpret_cast<const int32_t*>(data + token * ids.nb[1] + choice * ids.nb[0]);
+                if (expert < -1 || expert >= experts) {
+                    throw std::runtime_error("the router chose an expert that does not exist");
+                }
+                auto& rows = expert == -1 ? unrouted : rows_of_expert[static_cast<size_t>(expert)];
+                rows.push_back({choice, token});
+            }
+        }
+    }
+
+    size_t tokens;
+    std::vector<std::vector<Row>> rows_of_expert;
+    std::vector<Row> unrouted;  // newer engines mark rows that are to be zero with -1
+};
+
+}  // namespace tightfit

@@ -1,0 +1,47 @@
+"""The sizes of the KV cache and the recurrent state, by the engine's own rules."""
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from tightfit.model.shape import Layer, Shape
+from tightfit.settings import Settings
+from tightfit.units import round_up
+
+CELL_STEP = 256  # the engine pads every cache to a multiple of this many tokens
+
+
+def block_values(kv_type: str) -> int:
+    return GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]][0]
+
+
+def _row_bytes(width: int, kv_type: str) -> int:
+    values, size = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]
+    return round_up(width, values) // values * size
+
+
+def streams(settings: Settings) -> int:
+    return 1 if settings.kv_unified else settings.slots
+
+
+def cells(layer: Layer, settings: Settings) -> int:
+    """Tokens that one stream of this layer's cache holds."""
+    tokens = settings.context
+    if layer.window:
+        sharing = settings.slots if settings.kv_unified else 1
+        tokens = min(tokens, layer.window * sharing + settings.ubatch)
+    return round_up(tokens, CELL_STEP)
+
+
+def kv_bytes(layer: Layer, settings: Settings) -> int:
+    row = _row_bytes(layer.key_width, settings.kv_k) + _row_bytes(layer.value_width, settings.kv_v)
+    return row * cells(layer, settings) * streams(settings)
+
+
+def state_bytes(layer: Layer, settings: Settings) -> int:
+    """Each draft token keeps a copy of the state, to go back to if it is rejected."""
+    return layer.state_bytes * settings.slots * (1 + settings.draft_tokens)
+
+
+def checkpoint_bytes(shape: Shape, settings: Settings) -> int:
+    """One checkpoint holds what cannot be rewound: recurrent state and sliding windows."""
+    sliding = sum(kv_bytes(layer, settings) for layer in shape.layers if layer.window)
+    return sum(layer.state_bytes for layer in shape.layers) + sliding // settings.slots

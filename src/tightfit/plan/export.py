@@ -1,0 +1,19 @@
+"""A plan as JSON. Its field names are part of the command-line contract."""
+
+from dataclasses import asdict
+from typing import Any
+
+from tightfit.plan.plan import Plan
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "fits": plan.fits,
+        "settings": asdict(plan.settings),
+        "gpus": [],
+        "ram": asdict(plan.budget.ram),
+        "disk": {"experts": plan.budget.experts_on_disk},
+        "concessions": [asdict(concession) for concession in plan.concessions],
+        "notices": list(plan.notices),
+        "problem": plan.problem,
+    }

@@ -1,0 +1,136 @@
+"""The settings that a goal would get on a machine with memory to spare."""
+
+import math
+from dataclasses import replace
+
+from tightfit.errors import BadInput
+from tightfit.machine.machine import Machine
+from tightfit.model.shape import Shape
+from tightfit.plan.budget import smallest_expert_cache
+from tightfit.plan.caches import CELL_STEP, block_values
+from tightfit.settings import Goal, Settings
+from tightfit.units import MiB, format_size, round_up
+
+_DRAFT_TOKENS = 2
+
+
+def wished_settings(shape: Shape, machine: Machine, goal: Goal) -> Settings:
+    """The defaults with the user's pins on top. Raises BadInput where the pins contradict."""
+    defaults = Settings(threads=machine.cores, vision=shape.projector_bytes > 0)
+    settings = replace(defaults, **goal.pinned)
+    for decide in (_context, _rope, _cache_types, _drafts, _pager):
+        settings = decide(shape, settings, goal)
+    return settings
+
+
+def pinned_names(goal: Goal) -> set[str]:
+    names = set(goal.pinned)
+    if goal.total_context is not None:
+        names.add("context")
+    if names & {"kv_k", "kv_v"}:
+        names |= {"kv_k", "kv_v"}
+    if names & {"spec_type", "draft_tokens"}:
+        names |= {"spec_type", "draft_tokens"}
+    return names
+
+
+def cache_type_obstacle(shape: Shape, settings: Settings) -> str | None:
+    if settings.flash_attention == "off" and block_values(settings.kv_v) > 1:
+        return f"A {settings.kv_v} V cache needs flash attention. Leave out `-fa off` or -ctv."
+    for kv_type in (settings.kv_k, settings.kv_v):
+        for width in shape.head_widths:
+            if width % block_values(kv_type):
+                return (
+                    f"This model's attention heads are {width} wide, which {kv_type}'s blocks of "
+                    f"{block_values(kv_type)} do not divide. Leave out -ctk and -ctv."
+                )
+    return None
+
+
+def _context(shape: Shape, settings: Settings, goal: Goal) -> Settings:
+    if goal.total_context is not None:
+        if "context" in goal.pinned:
+            raise BadInput(
+                "--context is for each conversation and -c for all slots together. Give only one."
+            )
+        total = round_up(goal.total_context or shape.trained_context, CELL_STEP)
+        context = max(total // (1 if settings.kv_unified else settings.slots), 1)
+    elif "context" in goal.pinned:
+        context = settings.context
+    else:
+        context = min(settings.context, shape.trained_context)
+    padded = round_up(context, CELL_STEP)
+    # Padding alone must not carry it past what the model was trained for.
+    limit = shape.trained_context if context <= shape.trained_context else padded
+    return replace(settings, context=min(padded, limit))
+
+
+def _rope(shape: Shape, settings: Settings, goal: Goal) -> Settings:
+    """The engine quietly caps a conversation at the trained context, unless YaRN extends it."""
+    if settings.rope_scale and settings.rope_freq_scale:
+        raise BadInput("--rope-scale and --rope-freq-scale set the same thing. Give only one.")
+    original = settings.yarn_orig_ctx or shape.original_context
+    past_training = settings.context > shape.trained_context
+    if past_training and settings.rope_scaling is None and settings.frequency_scale is None:
+        settings = replace(settings, rope_scaling="yarn")
+    if past_training and settings.rope_scaling == "yarn" and settings.frequency_scale is None:
+        scale = settings.context / original
+        if not math.log2(scale).is_integer():  # the engine rounds down, in single precision
+            scale = math.floor(scale * 100 + 1.01) / 100
+        return replace(settings, rope_scale=scale)
+
+    reach = shape.trained_context
+    if settings.rope_scaling == "yarn" and settings.frequency_scale:
+        reach = round(original / settings.frequency_scale)
+    if settings.context <= reach:
+        return settings
+    if "context" not in pinned_names(goal):
+        return replace(settings, context=max(reach, 1))
+    raise BadInput(
+        f"With these rope flags the engine would cut a context of {settings.context:,} tokens to "
+        f"{reach:,}. Leave them out, and tightfit sets YaRN to reach it; or ask for less."
+    )
+
+
+def _cache_types(shape: Shape, settings: Settings, goal: Goal) -> Settings:
+    """Equal types have the fast kernels, so one that is not given follows the other."""
+    if "kv_k" not in goal.pinned:
+        settings = replace(settings, kv_k=settings.kv_v)
+    if "kv_v" not in goal.pinned and settings.flash_attention != "off":
+        settings = replace(settings, kv_v=settings.kv_k)
+    if obstacle := cache_type_obstacle(shape, settings):
+        raise BadInput(obstacle)
+    return settings
+
+
+def _drafts(shape: Shape, settings: Settings, goal: Goal) -> Settings:
+    if "spec_type" not in goal.pinned and settings.draft_tokens:
+        settings = replace(settings, spec_type="draft-mtp")
+    if settings.spec_type != "draft-mtp":
+        return replace(settings, draft_tokens=0)
+    if not shape.draft_layers:
+        raise BadInput(
+            "This file has no MTP block to draft with. Use a file that has one, "
+            "or `--spec-type ngram-mod`, which needs none."
+        )
+    if tokens := goal.pinned.get("draft_tokens", _DRAFT_TOKENS):
+        return replace(settings, draft_tokens=tokens)
+    return replace(settings, spec_type="none")
+
+
+def _pager(shape: Shape, settings: Settings, goal: Goal) -> Settings:
+    if not settings.paged:
+        return settings
+    if not goal.pager:
+        raise BadInput("--expert-cache turns the pager on and --no-pager off. Give only one.")
+    if goal.pinned.get("repack"):
+        raise BadInput("The pager reads experts as they are in the file. Leave out --repack.")
+    smallest = smallest_expert_cache(shape, settings)
+    if not smallest:
+        raise BadInput("This model has no experts to page. Leave out --expert-cache.")
+    if settings.expert_cache < smallest:
+        raise BadInput(
+            f"An expert cache of {format_size(settings.expert_cache)} cannot hold the experts "
+            f"that are in use at one time. Give --expert-cache {-(-smallest // MiB)}M or more."
+        )
+    return replace(settings, repack=False)

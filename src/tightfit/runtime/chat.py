@@ -1,0 +1,73 @@
+"""A conversation with a live engine."""
+
+import json
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from tightfit.engine.process import Engine
+from tightfit.errors import BadInput, EngineError, TightfitError
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    thinking: bool
+
+
+@dataclass
+class Chat:
+    engine: Engine
+    messages: list[dict[str, str]] = field(default_factory=list)
+    timings: dict[str, float] = field(default_factory=dict)  # of the last answer, from the engine
+    cut_short: bool = False
+
+    def ask(self, prompt: str) -> Generator[Piece]:
+        """Stream the answer. The turn joins the history once any of it has arrived."""
+        question = {"role": "user", "content": prompt}
+        answer = {"role": "assistant", "content": ""}
+        history = [*self.messages, question]
+        self.timings, self.cut_short = {}, False
+        for event in self._events({"messages": history, "stream": True}):
+            self.timings = event.get("timings", self.timings)
+            for choice in event.get("choices", ()):
+                self.cut_short = choice.get("finish_reason") == "length"
+                for part in ("reasoning_content", "content"):
+                    if text := choice["delta"].get(part):
+                        answer[part] = answer.get(part, "") + text
+                        self.messages = [*history, answer]
+                        yield Piece(text, thinking=part != "content")
+
+    def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        try:
+            with (
+                self.engine.client() as client,
+                client.stream("POST", "/v1/chat/completions", json=request) as response,
+            ):
+                if response.is_error:
+                    raise self._refusal(json.loads(response.read())["error"])
+                for data in _event_data(response):
+                    event = json.loads(data)
+                    if "error" in event:
+                        raise self._refusal(event["error"])
+                    yield event
+        except httpx.TransportError as error:
+            raise self.engine.failure() from error
+
+    def _refusal(self, error: dict[str, Any]) -> TightfitError:
+        if error.get("type") == "exceed_context_size_error":
+            return BadInput(
+                f"The conversation has {error['n_prompt_tokens']:,} tokens and the context holds "
+                f"{error['n_ctx']:,}. Shorten it, or start with a larger --context."
+            )
+        return EngineError(self.engine.explain(error["message"]))
+
+
+def _event_data(response: httpx.Response) -> Iterator[bytes]:
+    # Not iter_lines(), which also splits at separators such as U+2028 inside the model's text.
+    pending = b""
+    for chunk in response.iter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        yield from (line[6:] for line in lines if line.startswith(b"data: {"))
