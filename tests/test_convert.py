@@ -405,7 +405,8 @@ def test_unknown_splitting_is_refused(tmp_path, tokenizer):
 def test_sentencepiece_scores_rank_the_merges(tmp_path, stage, prefix):
     model = {
         "byte_fallback": True,
-        "vocab": {"<0x0A>": 0, "▁a": 1, "▁aa": 2, "aa": 3, "a": 4, "▁": 5},
+        "vocab": {"<0x0A>": 0, "▁a": 1, "▁aa": 2, "aa": 3, "a": 4, "▁": 5, "<unk>": 6},
+        "unk_token": "<unk>",
         "merges": ["a a", "▁ aa", "▁ a", "▁a a"],
     }
     metadata, _ = Checkpoint(tmp_path, LLAMA, stage | {"model": model}).convert()
@@ -413,6 +414,7 @@ def test_sentencepiece_scores_rank_the_merges(tmp_path, stage, prefix):
     assert metadata["tokenizer.ggml.add_space_prefix"] is prefix
     assert metadata["tokenizer.ggml.scores"][:5] == [-4, -2, -1, 0, -4]
     assert metadata["tokenizer.ggml.token_type"][:2] == [TokenType.BYTE, TokenType.NORMAL]
+    assert metadata["tokenizer.ggml.token_type"][6] == TokenType.UNKNOWN
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,9 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, size: int) -> None:
     with reading(path):
         model = tokenizer["model"]
         is_bpe = model.get("type", "BPE") == "BPE"
-        if is_bpe and (name := byte_level_name(tokenizer)):
-            tokens = _byte_level(writer, model, name)
+        splitting = byte_level_name(tokenizer)
+        if is_bpe and splitting:
+            tokens = _byte_level(writer, model, splitting)
         elif is_bpe and (prefix := sentencepiece_prefix(tokenizer)) is not None:
             tokens = _sentencepiece(writer, model, prefix, size)
         else:
@@ -46,13 +47,15 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, size: int) -> None:
             )
         tokens |= late_tokens
         tokens |= {token["id"]: _added(token) for token in tokenizer.get("added_tokens", ())}
+        if not splitting and (unknown := model.get("unk_token")) in model["vocab"]:
+            tokens[model["vocab"][unknown]] = (unknown, TokenType.UNKNOWN)
         # An added token beyond the embeddings, often a pad, is harmless to leave out.
         rows = [tokens.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
         if (needed := max(model["vocab"].values()) + 1) > size:
             raise damaged(path, f"it has {needed:,} tokens, and the model only {size:,}")
         writer.add_token_list([text.encode() for text, _ in rows])
         writer.add_token_types([kind for _, kind in rows])
-    _add_special(writer, folder, size, byte_level=name is not None)
+    _add_special(writer, folder, size, byte_level=splitting is not None)
 
 
 def _byte_level(writer: GGUFWriter, model: Mapping[str, Any], splitting: str) -> Tokens:
