@@ -1,7 +1,7 @@
 """What a model's layers hold and cache, worked out from its header."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tightfit.errors import BadInput
 from tightfit.model.header import Tensor
@@ -27,7 +27,7 @@ _KNOWN = {
 
 @dataclass(frozen=True)
 class Layer:
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Tensor, ...] = field(repr=False)
     dense_bytes: int
     expert_bytes: int
     key_width: int  # values cached for each token

@@ -50,6 +50,7 @@ def make_plan(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) 
 
     chosen = _win_back(placer, _with_context(frugal, longest), wished)
     chosen = _trade_cache_for_weights(placer, chosen)
+    chosen = _win_back(replace(placer, pinned=placer.pinned | KV_TYPE.names), chosen, wished)
     concessions = tuple(_concessions(placer, chosen, wished))
     settings = placer.place(chosen)
     if not concessions and not settings.paged:

@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import models
+from support.command import tightfit
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """No test sees the user's own files. Those of `granite` stay, to be shared with the README."""
+    users_own = dict(os.environ)
+    os.environ["TIGHTFIT_HOME"] = str(tmp_path_factory.mktemp("home"))
+    return users_own
+
+
+@pytest.fixture(scope="session")
+def granite(private_home):
+    """A real MoE model, downloaded and converted on the first run."""
+    pulled = tightfit("pull", GRANITE, env=private_home)
+    assert pulled.returncode == 0, pulled.stderr
+    return Path(pulled.stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Every generated model lies under a path with a space and Chinese characters."""
+    path = tmp_path_factory.mktemp("models") / "我的 模型"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(folder):
+    return models.write_standin(folder / "tiny.gguf", "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_mtp(folder):
+    return models.write_standin(folder / "mtp.gguf", "tiny", "--mtp")
+
+
+@pytest.fixture(scope="session")
+def merged(folder):
+    return models.hybrid(folder / "merged.gguf", merged=True)
+
+
+@pytest.fixture(scope="session")
+def split(folder):
+    return models.hybrid(folder / "split.gguf", split=True)
+
+
+@pytest.fixture(scope="session")
+def gpt_oss(folder):
+    return models.gpt_oss(folder / "gpt-oss.gguf")
+
+
+@pytest.fixture(scope="session")
+def dense(folder):
+    return models.dense(folder / "dense.gguf")
+
+
+@pytest.fixture(scope="session")
+def hollow_35b(folder):
+    """The 21 GB stand-in's header. Its weights are a hole, which takes no room on disk."""
+    return models.write_standin(folder / "35b.gguf", "qwen35b", "--hollow")

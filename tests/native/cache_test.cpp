@@ -1,0 +1,288 @@
+// Tests of the file reader, the cache and the feed. test_native.py builds them with sanitizers,
+// and wraps open() and pread() so that a test can play a file system that refuses or fails.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <memory>
+#include <random>
+#include <set>
+
+#include "cache.h"
+#include "check.h"
+#include "feed.h"
+
+using namespace tightfit;
+
+namespace {
+
+enum class Fault { none, refuse_direct_open, refuse_direct_read, io_error, short_reads, slow };
+std::atomic<Fault> fault{Fault::none};
+std::atomic<int> reads_under_way, most_reads_at_once, interruptions;
+
+}  // namespace
+
+extern "C" {
+int __real_open(const char*, int, ...);
+ssize_t __real_pread(int, void*, size_t, off_t);
+
+int __wrap_open(const char* path, int flags, ...) {
+    if (fault == Fault::refuse_direct_open && (flags & O_DIRECT)) return errno = EINVAL, -1;
+    return __real_open(path, flags);
+}
+
+ssize_t __wrap_pread(int file, void* buffer, size_t size, off_t offset) {
+    const bool direct = fcntl(file, F_GETFL) & O_DIRECT;
+    if (fault == Fault::refuse_direct_read && direct) return errno = EINVAL, -1;
+    if (fault == Fault::io_error) return errno = EIO, -1;
+    if (fault == Fault::short_reads) {
+        if (++interruptions % 3 == 0) return errno = EINTR, -1;
+        size = std::min(size, direct ? kSector : 1000);
+    }
+    if (fault == Fault::slow) {
+        const int now = ++reads_under_way;
+        int most = most_reads_at_once;
+        while (now > most && !most_reads_at_once.compare_exchange_weak(most, now)) continue;
+        usleep(50'000);
+        --reads_under_way;
+    }
+    return __real_pread(file, buffer, size, offset);
+}
+}
+
+namespace {
+
+constexpr int kExperts = 16;
+constexpr size_t kSmall = 5000, kLarge = 3 * kSector;  // with and without a ragged end
+constexpr size_t kSmallSlot = 3 * kSector, kLargeSlot = 4 * kSector;
+const char* const kPath = "experts.bin";
+
+// A file of stacks that starts and ends off a sector's edge, and a cache over it.
+struct Fixture {
+    Fixture(size_t pool_bytes, std::vector<size_t> sizes = {kSmall}) {
+        contents.resize(96);
+        for (size_t size : sizes) {
+            stacks.push_back({nullptr, contents.size(), size, kExperts});
+            contents.resize(contents.size() + size * kExperts);
+        }
+        std::mt19937 random(1);
+        for (char& byte : contents) byte = static_cast<char>(random());
+        write(contents.size());
+        file = std::make_unique<File>(kPath);
+        for (Stack& stack : stacks) stack.file = file.get();
+        cache = std::make_unique<ExpertCache>(stacks, pool_bytes, 4, counters);
+    }
+
+    void write(size_t size) const {
+        std::ofstream(kPath, std::ios::binary).write(contents.data(), static_cast<long>(size));
+    }
+
+    bool is_right(ExpertCache::Matrix matrix, const std::byte* data) const {
+        const Stack& stack = stacks[matrix / kExperts];
+        const char* expected = &contents[stack.offset + matrix % kExperts * stack.matrix_bytes];
+        return std::memcmp(data, expected, stack.matrix_bytes) == 0;
+    }
+
+    void use(ExpertCache::Matrix matrix, double weight = 1) {
+        cache->note_use(matrix, weight);
+        CHECK(cache->pin(matrix));
+        CHECK(is_right(matrix, cache->wait(matrix)));
+        cache->unpin(matrix);
+    }
+
+    void use_all() {
+        for (uint32_t matrix = 0; matrix < stacks.size() * kExperts; ++matrix) use(matrix);
+    }
+
+    std::string error_reading(ExpertCache::Matrix matrix) {
+        CHECK(cache->pin(matrix));
+        std::string error = error_of([&] { cache->wait(matrix); });
+        CHECK(error == error_of([&] { cache->wait(matrix); }));
+        cache->unpin(matrix);
+        return error;
+    }
+
+    std::vector<char> contents;
+    std::vector<Stack> stacks;
+    std::unique_ptr<File> file;
+    Counters counters;
+    std::unique_ptr<ExpertCache> cache;
+};
+
+bool contains(const std::string& text, const char* part) { return text.find(part) != text.npos; }
+
+TEST(a_large_pool_reads_each_matrix_once) {
+    Fixture f(kExperts * (kSmallSlot + kLargeSlot), {kSmall, kLarge});
+    f.use_all();
+    f.use_all();
+    CHECK(f.counters.misses == 2 * kExperts && f.counters.hits == 2 * kExperts);
+    CHECK(f.counters.evictions == 0 && f.counters.bytes_read == kExperts * (kSmall + kLarge));
+}
+
+TEST(one_slot_of_each_size_is_enough) {
+    Fixture f(kSmallSlot + kLargeSlot, {kSmall, kLarge, kSmall});
+    f.use_all();
+    CHECK(f.counters.evictions == 3 * kExperts - 2);
+    CHECK(contains(error_of([] { Fixture(kSmallSlot + kLargeSlot - 1, {kSmall, kLarge}); }), "at least"));
+}
+
+TEST(the_slots_never_exceed_the_pool) {
+    for (size_t pool = kSmallSlot + kLargeSlot; pool < 150 * kSector; pool += 7777) {
+        Fixture f(pool, {kSmall, kLarge, kSmall});
+        f.use_all();
+        size_t held = 0;
+        for (uint32_t matrix = 0; matrix < 3 * kExperts; ++matrix) {
+            if (f.cache->cached(matrix)) held += matrix / kExperts == 1 ? kLargeSlot : kSmallSlot;
+        }
+        CHECK(held <= pool && held + kSmallSlot + kLargeSlot > pool);
+    }
+}
+
+TEST(pinned_matrices_are_never_evicted) {
+    Fixture f(2 * kSmallSlot);
+    CHECK(f.cache->pin(0) && f.cache->pin(0) && f.cache->pin(1));
+    CHECK(!f.cache->pin(2) && !f.cache->cached(2));
+    f.cache->unpin(0);
+    CHECK(!f.cache->pin(2));
+    f.cache->unpin(1);
+    for (uint32_t matrix = 2; matrix < kExperts; ++matrix) f.use(matrix);
+    CHECK(f.is_right(0, f.cache->wait(0)));
+}
+
+TEST(a_sweep_does_not_flush_the_hot_set) {
+    Fixture f(4 * kSmallSlot);
+    for (int token = 0; token < 5; ++token) {
+        for (uint32_t matrix : {3u, 4u, 5u}) f.use(matrix);
+        f.cache->advance_clock(1);
+    }
+    f.use_all();
+    CHECK(f.cache->cached(3) && f.cache->cached(4) && f.cache->cached(5));
+}
+
+TEST(an_old_hot_set_fades) {
+    Fixture f(2 * kSmallSlot);
+    f.use(0, 100);
+    f.cache->advance_clock(10 * ExpertCache::kHalfLife);
+    f.use(1);
+    f.use(2);
+    CHECK(!f.cache->cached(0) && f.cache->cached(1));
+}
+
+TEST(reads_run_in_parallel) {
+    Fixture f(4 * kSmallSlot);
+    fault = Fault::slow;
+    for (uint32_t matrix = 0; matrix < 4; ++matrix) CHECK(f.cache->pin(matrix));
+    for (uint32_t matrix = 0; matrix < 4; ++matrix) CHECK(f.is_right(matrix, f.cache->wait(matrix)));
+    CHECK(most_reads_at_once > 1);
+}
+
+TEST(falls_back_where_direct_open_is_refused) {
+    fault = Fault::refuse_direct_open;
+    Fixture f(kSmallSlot);
+    f.use_all();
+    CHECK(f.counters.buffered_reads == kExperts);
+}
+
+TEST(falls_back_where_direct_reads_are_refused) {
+    fault = Fault::refuse_direct_read;
+    Fixture f(kSmallSlot);
+    f.use_all();
+    CHECK(f.counters.buffered_reads == kExperts);
+}
+
+TEST(short_and_interrupted_reads_are_completed) {
+    fault = Fault::short_reads;
+    Fixture f(kSmallSlot + kLargeSlot, {kSmall, kLarge});
+    f.use_all();
+    CHECK(interruptions > 4 * kExperts);
+}
+
+TEST(a_failed_read_is_never_served) {
+    Fixture f(kSmallSlot);
+    f.use(0);
+    fault = Fault::io_error;
+    CHECK(contains(f.error_reading(1), "cannot read experts.bin: Input/output error"));
+    CHECK(!f.cache->cached(0) && !f.cache->cached(1));
+    fault = Fault::none;
+    f.use(1);
+}
+
+TEST(a_failure_that_nobody_waited_for_is_not_served_later) {
+    Fixture f(kSmallSlot);
+    fault = Fault::io_error;
+    CHECK(f.cache->pin(1));
+    f.cache->unpin(1);
+    fault = Fault::none;
+    f.use(1);
+}
+
+TEST(a_truncated_file_is_a_failed_read) {
+    Fixture f(kSmallSlot);
+    f.write(f.contents.size() - 1);
+    CHECK(contains(f.error_reading(kExperts - 1), "is shorter than when it was loaded"));
+    f.use(kExperts - 2);
+}
+
+TEST(the_feed_hands_out_cached_matrices_while_it_reads) {
+    Fixture f(4 * kSmallSlot);
+    f.use(9);
+    fault = Fault::slow;
+    Feed feed(*f.cache, {{1, 0, 1, 1}, {9, 0, 1, 9}, {2, 1, 1, 2}}, SIZE_MAX);
+    CHECK(feed.next(0, 8).front().tag == 9);
+    CHECK(f.cache->cached(1) && f.cache->cached(2));  // the later stage's read has begun too
+}
+
+TEST(the_feed_bounds_its_read_ahead) {
+    Fixture f(kExperts * kSmallSlot);
+    std::vector<Feed::Item> items;
+    for (uint32_t matrix = 0; matrix < kExperts; ++matrix) items.push_back({matrix, 0, 1, matrix});
+    Feed feed(*f.cache, items, 3 * kSmall);
+    CHECK(feed.next(0, 1).size() == 1 && f.counters.misses == 3);
+}
+
+TEST(the_feed_delivers_everything_once_at_any_pool_size) {
+    std::mt19937 random(2);
+    for (size_t slots : {1u, 2u, 5u, 20u}) {
+        Fixture f(slots * (kSmallSlot + kLargeSlot), {kSmall, kSmall, kLarge});
+        for (int round = 0; round < 200; ++round) {
+            std::vector<Feed::Item> items;
+            std::set<size_t> wanted[2];
+            for (uint32_t matrix = 0; matrix < 3 * kExperts; ++matrix) {
+                if (random() % 3) continue;
+                const size_t stage = matrix / (2 * kExperts);
+                f.cache->note_use(matrix, 1);
+                items.push_back({matrix, stage, 1 + random() % 6, matrix});
+                wanted[stage].insert(matrix);
+            }
+            Feed feed(*f.cache, items, random() % (8 * kLarge));
+            const size_t stages = round % 7 ? 2 : 1;  // sometimes abandoned, with reads under way
+            for (size_t stage = 0; stage < stages; ++stage) {
+                for (size_t count = 1; count > 0;) {
+                    const auto& batch = feed.next(stage, 4);
+                    for (const Feed::Delivery& delivery : batch) {
+                        CHECK(f.is_right(static_cast<uint32_t>(delivery.tag), delivery.data));
+                        CHECK(wanted[stage].erase(delivery.tag) == 1);
+                    }
+                    count = batch.size();
+                }
+                CHECK(wanted[stage].empty());
+            }
+            f.cache->advance_clock(1);
+        }
+    }
+}
+
+TEST(a_failed_feed_frees_its_slots) {
+    Fixture f(2 * kSmallSlot);
+    fault = Fault::io_error;
+    CHECK(!error_of([&] { Feed(*f.cache, {{0, 0, 1, 0}, {1, 0, 1, 1}}, SIZE_MAX).next(0, 8); }).empty());
+    fault = Fault::none;
+    CHECK(f.cache->pin(2) && f.cache->pin(3));
+}
+
+}  // namespace
+
+int main(int, char** arguments) { tests.at(arguments[1])(); }

@@ -1,0 +1,147 @@
+"""Small models with random weights that the real engine runs, in the layouts that files have."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+import standin
+
+TINY = standin.SHAPES["tiny"]
+
+
+def write_standin(path, shape, *flags):
+    subprocess.run([sys.executable, standin.__file__, shape, path, *flags], check=True)
+    return path
+
+
+def hybrid(path, *, merged=False, split=False):
+    """Eight layers of the tiny stand-in, whose down matrices are partly Q6_K and partly Q4_K.
+
+    When split, the second of three shards has all the dense tensors, the others the experts.
+    """
+    shape = replace(TINY, layers=8)
+    layout = list(standin.tensors(shape, shape.layers))
+    if merged:
+        layout = [
+            (name.replace("gate_exps", "gate_up_exps"), (dims[0], 2 * dims[1], dims[2]), kind)
+            if "gate_exps" in name
+            else (name, dims, kind)
+            for name, dims, kind in layout
+            if "up_exps" not in name
+        ]
+    parts = [layout]
+    if split:
+        experts = [tensor for tensor in layout if "_exps" in tensor[0]]
+        parts = [experts[:10], [t for t in layout if t not in experts], experts[10:]]
+    random = np.random.default_rng(0)
+    paths = []
+    for index, part in enumerate(parts):
+        name = f"{path.stem}-{index + 1:05}-of-{len(parts):05}.gguf" if split else path.name
+        paths.append(path.with_name(name))
+        writer = gguf.GGUFWriter(paths[-1], shape.arch)
+        if index == 0:
+            standin.describe(writer, shape, shape.layers)
+        if split:
+            writer.add_uint16("split.no", index)
+            writer.add_uint16("split.count", len(parts))
+            writer.add_int32("split.tensors.count", len(layout))
+        for name, dims, kind in part:
+            data = standin.weights((name, dims, kind), 0.65, random)
+            rows = data.view(np.uint8).reshape(*dims[:0:-1], -1)
+            writer.add_tensor(name, rows, raw_dtype=kind)
+        _finish(writer)
+    return paths[0]
+
+
+def gpt_oss(path):
+    """Sliding windows, and MXFP4 experts that have biases and are no whole number of sectors."""
+    width, hidden, experts, vocabulary = 160, 96, 8, TINY.vocab
+    writer = gguf.GGUFWriter(path, "gpt-oss")
+    _describe(writer, blocks=4, width=width, ffn=hidden)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(2)
+    writer.add_expert_feed_forward_length(hidden)
+    writer.add_sliding_window(128)
+    tensors = {"token_embd.weight": (vocabulary, width), "output.weight": (vocabulary, width)}
+    tensors["output_norm.weight"] = (width,)
+    for block in range(4):
+        layer = _attention(width) | {
+            "post_attention_norm.weight": (width,),
+            "attn_output.bias": (width,),
+            "attn_sinks.weight": (2,),
+            "ffn_gate_inp.weight": (experts, width),
+            "ffn_gate_inp.bias": (experts,),
+        }
+        sizes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        for part, (rows, columns) in sizes.items():
+            layer[f"ffn_{part}_exps.weight"] = (experts, rows, columns)
+            layer[f"ffn_{part}_exps.bias"] = (experts, rows)
+        tensors |= {f"blk.{block}.{name}": shape for name, shape in layer.items()}
+    _write_noise(writer, tensors)
+    return path
+
+
+def dense(path, architecture="llama", context=2048):
+    width, hidden = 128, 256
+    writer = gguf.GGUFWriter(path, architecture)
+    _describe(writer, blocks=2, width=width, ffn=hidden, context=context)
+    tensors = {"token_embd.weight": (TINY.vocab, width), "output.weight": (TINY.vocab, width)}
+    tensors["output_norm.weight"] = (width,)
+    for block in range(2):
+        layer = _attention(width) | {
+            "ffn_norm.weight": (width,),
+            "ffn_gate.weight": (hidden, width),
+            "ffn_up.weight": (hidden, width),
+            "ffn_down.weight": (width, hidden),
+        }
+        tensors |= {f"blk.{block}.{name}": shape for name, shape in layer.items()}
+    _write_noise(writer, tensors)
+    return path
+
+
+def _attention(width):
+    return {
+        "attn_norm.weight": (width,),
+        "attn_q.weight": (128, width),
+        "attn_k.weight": (64, width),
+        "attn_v.weight": (64, width),
+        "attn_output.weight": (width, 128),
+    }
+
+
+def _describe(writer, blocks, width, ffn, context=8192):
+    writer.add_block_count(blocks)
+    writer.add_context_length(context)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(ffn)
+    writer.add_head_count(2)
+    writer.add_head_count_kv(1)
+    writer.add_key_length(64)
+    writer.add_value_length(64)
+    writer.add_layer_norm_rms_eps(1e-5)
+    standin.add_vocabulary(writer, TINY.vocab)
+
+
+def _write_noise(writer, shapes):
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        data = random.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
+        if "norm" in name:
+            data[:] = 1
+        if name == "output.weight":
+            data *= 4
+            data[:300] = 0  # as in the stand-in, only whole words win
+        kind = Type.MXFP4 if len(shape) == 3 else Type.F32
+        writer.add_tensor(name, gguf.quantize(data, kind), raw_dtype=kind)
+    _finish(writer)
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

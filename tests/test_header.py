@@ -1,0 +1,148 @@
+import io
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tightfit.errors import BadInput
+from tightfit.model.header import LongArray, parse_header, read_header
+
+Kind = gguf.GGUFValueType
+Type = gguf.GGMLQuantizationType
+SCALARS = {
+    **{Kind[f"UINT{bits}"]: st.integers(0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+    **{
+        Kind[f"INT{bits}"]: st.integers(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+        for bits in (8, 16, 32, 64)
+    },
+    Kind.FLOAT32: st.floats(width=32, allow_nan=False),
+    Kind.FLOAT64: st.floats(allow_nan=False),
+    Kind.BOOL: st.booleans(),
+    Kind.STRING: st.text(),
+}
+
+
+@st.composite
+def values(draw):
+    kind = draw(st.sampled_from(list(SCALARS)))
+    items = draw(st.lists(SCALARS[kind], min_size=1, max_size=5))
+    return kind, draw(st.sampled_from([items[0], items, items * 1025]))
+
+
+metadata = st.dictionaries(st.text(min_size=1).map("test.{}".format), values(), max_size=6)
+tensors = st.lists(
+    st.tuples(st.sampled_from(list(Type)), st.lists(st.integers(1, 3), min_size=1, max_size=4)),
+    min_size=1,
+    max_size=5,
+)
+
+
+def write(path, keys, layout, alignment=32):
+    """With the gguf package's writer; tensor number N is filled with the byte N + 1."""
+    writer = gguf.GGUFWriter(path, "test")
+    writer.add_custom_alignment(alignment)
+    for key, (kind, value) in keys.items():
+        if isinstance(value, list):
+            writer.add_key_value(key, value, Kind.ARRAY, sub_type=kind)
+        else:
+            writer.add_key_value(key, value, kind)
+    for number, (kind, shape) in enumerate(layout):
+        rows = (*shape[:-1], shape[-1] * gguf.GGML_QUANT_SIZES[kind][1])
+        writer.add_tensor(f"t{number}", np.full(rows, number + 1, np.uint8), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.read_bytes()
+
+
+def parse(data):
+    return parse_header(io.BytesIO(data), len(data), "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("header") / "model.gguf"
+
+
+@pytest.fixture(scope="module")
+def sample(scratch):
+    keys = {"words": (Kind.STRING, ["a"] * 1030), "sizes": (Kind.INT32, [1, 2])}
+    return write(scratch, keys, [(Type.Q8_0, [2, 3]), (Type.F32, [8])])
+
+
+@given(metadata, tensors, st.sampled_from([8, 32, 4096]))
+def test_it_reads_what_the_gguf_package_writes(scratch, keys, layout, alignment):
+    data = write(scratch, keys, layout, alignment)
+    header = parse(data)
+    for key, (_, value) in keys.items():
+        if isinstance(value, list):
+            value = LongArray(len(value)) if len(value) > 1024 else tuple(value)
+        assert header.metadata[key] == value
+    for number, (tensor, (kind, shape)) in enumerate(zip(header.tensors, layout, strict=True)):
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        assert tensor.shape == (shape[-1] * block, *shape[-2::-1])
+        expected = bytes([number + 1]) * (int(np.prod(shape)) * block_bytes)
+        assert data[tensor.offset : tensor.offset + tensor.size] == expected
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_every_truncation_is_refused(sample, data):
+    with pytest.raises(BadInput, match=r"truncated|not a GGUF"):
+        parse(sample[: data.draw(st.integers(0, len(sample) - 1))])
+
+
+@settings(max_examples=1500)
+@given(st.data())
+def test_damage_is_refused_or_leaves_the_tensors_inside_the_file(sample, data):
+    # Most of the sample is its word list; the counts and the tensor table lie at its ends.
+    place = data.draw(st.integers(0, 200) | st.integers(len(sample) - 420, len(sample) - 240))
+    junk = data.draw(st.binary(min_size=1, max_size=8) | st.just(b"\xff" * 8))
+    damaged = sample[:place] + junk + sample[place + len(junk) :]
+    try:
+        header = parse(damaged)
+    except BadInput as error:
+        assert "model.gguf" in str(error)
+    else:
+        assert all(0 < t.offset <= t.offset + t.size <= len(damaged) for t in header.tensors)
+
+
+@pytest.mark.parametrize(
+    ("counts", "claim"), [((2**60, 0), "tensors"), ((0, 2**40), "metadata keys")]
+)
+def test_absurd_counts_fail_without_reading_on(counts, claim):
+    stream = io.BytesIO(b"GGUF" + struct.pack("<IQQ", 3, *counts) + bytes(2**22))
+    with pytest.raises(BadInput, match=f"claims {max(counts):,} {claim}"):
+        parse_header(stream, 2**35, "model.gguf")
+    assert stream.tell() < 2**10
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        (b"", "it is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (struct.pack("<Q", 80) + b'{"__metadata__"', "safetensors"),
+        (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "little-endian"),
+    ],
+)
+def test_foreign_files_are_named(start, cause):
+    with pytest.raises(BadInput, match=cause):
+        parse(start)
+
+
+def test_a_type_newer_than_the_gguf_package_gets_the_room_up_to_the_next_tensor(sample):
+    entry = b"t0" + struct.pack("<IQQ", 2, 96, 2)
+    newer = sample.replace(entry + struct.pack("<I", Type.Q8_0), entry + struct.pack("<I", 99))
+    first, second = parse(newer).tensors
+    assert (first.type, first.offset + first.size) == (99, second.offset)
+
+
+def test_it_agrees_with_the_gguf_package_on_a_model(tiny):
+    theirs = [(t.name, t.data_offset, t.n_bytes) for t in gguf.GGUFReader(tiny).tensors]
+    assert [(t.name, t.offset, t.size) for t in read_header(tiny).tensors] == theirs

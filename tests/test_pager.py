@@ -1,0 +1,163 @@
+"""The pager inside the real engine."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from support import models
+from support.command import serving, tightfit
+from tightfit.model.model import holds_experts, load_model
+from tightfit.units import MiB
+
+POOLS = {"granite": "80M", "gpt_oss": "200K"}  # about a tenth of the experts, or less
+
+
+def prompt(length, seed=0):
+    generator = random.Random(seed)
+    return [generator.randrange(300, 1000) for _ in range(length)]
+
+
+def outcome(response):
+    """The tokens and their exact probabilities, which show a difference before a token does."""
+    answers = response.raise_for_status().json()
+    answers = answers if isinstance(answers, list) else [answers]
+    assert all(len(answer["tokens"]) == 24 for answer in answers)
+    return [(answer["tokens"], answer["completion_probabilities"]) for answer in answers]
+
+
+@pytest.mark.parametrize("name", ["granite", "tiny", "merged", "split", "gpt_oss"])
+def test_it_never_changes_a_token(name, request):
+    path = request.getfixturevalue(name)
+    requests = [prompt(150), prompt(1), [prompt(40, seed=1), prompt(70, seed=2)]]
+    flags = (path, "--context", "1k", "-np", "2", "-ub", "64", "--no-repack", "-cram", "0")
+    with serving(*flags, "--no-pager") as stock:
+        expected = [outcome(stock.complete(each, n_probs=3)) for each in requests]
+        assert stock.status()["pager"] is None
+    assert len({tuple(tokens) for answers in expected for tokens, _ in answers}) == 4
+
+    with serving(*flags, "--expert-cache", POOLS.get(name, "1M")) as paged:
+        assert [outcome(paged.complete(each, n_probs=3)) for each in requests] == expected
+        counters = paged.status()["pager"]
+    experts = sum(t.size for t in load_model(path).tensors.values() if holds_experts(t))
+    assert counters["bytes_read"] > 2 * experts
+    assert counters["evictions"] > 0.9 * counters["misses"]
+    assert counters["hits"] > 0
+
+
+def test_it_serves_every_expert_of_prefill_and_decode(tiny):
+    matrices_per_token = 4 * 2 * 3  # layers, experts used, and gate, up and down
+    with serving(tiny, "--expert-cache", "1M") as server:
+
+        def served(tokens, generate):
+            before = server.status()["pager"]
+            server.complete(prompt(tokens), n_predict=generate).raise_for_status()
+            after = server.status()["pager"]
+            return sum(after[key] - before[key] for key in ("hits", "misses"))
+
+        assert served(1, generate=10) == 10 * matrices_per_token
+        assert served(300, generate=1) > 4 * matrices_per_token
+
+
+@pytest.mark.parametrize("drafts", [("draft-mtp", "--spec-draft-n-max", "3"), ("ngram-simple",)])
+def test_draft_batches(tiny_mtp, drafts):
+    flags = (tiny_mtp, "--context", "1k", "--no-repack", "--spec-type", *drafts)
+    answers = []
+    for pager in (["--no-pager"], ["--expert-cache", "1M"]):
+        with serving(*flags, *pager) as server:
+            # Only two words are allowed, so the text repeats and n-grams have something to draft.
+            bias = [[400, 100], [401, 100]]
+            answers.append(server.complete([400, 401] * 30, n_predict=200, logit_bias=bias).json())
+    stock, paged = answers
+    assert paged["tokens"] == stock["tokens"]
+    assert paged["timings"]["draft_n"] == stock["timings"]["draft_n"] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_the_engine_does_not_pull_the_file_in(granite):
+    with serving(granite, "--context", "1k", "--expert-cache", "100M") as server:
+        server.complete(prompt(100), n_predict=4).raise_for_status()
+        mapped = sum(part.rss for part in server.engine.memory_maps() if part.path == str(granite))
+    assert 100 * MiB < mapped < 200 * MiB  # 131 MiB are dense, of 1,355
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be truncated there")
+def test_a_failed_read_fails_the_request_and_no_other(tmp_path):
+    first = models.hybrid(tmp_path / "model.gguf", split=True)
+    experts_only = load_model(first).shards[2].path
+    whole = experts_only.read_bytes()
+    with serving(first, "--expert-cache", "1M") as server:
+        expected = outcome(server.complete(prompt(50), n_probs=3))
+        os.truncate(experts_only, len(whole) // 2)
+
+        refused = server.complete(prompt(50))
+        streamed = server.complete(prompt(50), stream=True)
+        assert refused.status_code == 500
+        for text in (refused.json()["error"]["message"], streamed.text):
+            assert f"{experts_only.name} is shorter than when it was loaded" in text
+
+        experts_only.write_bytes(whole)
+        assert outcome(server.complete(prompt(50), n_probs=3)) == expected
+        assert server.status()["pager"]["failures"] == 2
+
+
+ATTACH = """
+import ctypes, json, sys, xllamacpp
+from tightfit.pager.attach import *
+library = xllamacpp.xllamacpp.__file__
+real, swaps = symbols_of(library), json.loads(sys.argv[1])
+cpu = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(real("ggml_backend_dev_by_name"))(b"CPU")
+before = ctypes.string_at(cpu, 128)
+try:
+    stack = Stack("blk.0.ffn_up_exps.weight", library, 0, 4096, 2)
+    attach(lambda name: real(swaps.get(name, name)), [stack], 2**20, RawCounters())
+except PagerUnavailable as error:
+    print(error, end="; ")
+print("untouched" if ctypes.string_at(cpu, 128) == before else "patched")
+"""
+
+
+@pytest.mark.parametrize(
+    ("swaps", "expected"),
+    [
+        ({}, "patched"),
+        ({"ggml_op_name": "gone"}, "the engine does not export ggml_op_name; untouched"),
+        (
+            {"ggml_tensor_overhead": "ggml_graph_overhead"},
+            "tensor size is not as expected; untouched",
+        ),
+        ({"ggml_op_name": "ggml_op_symbol"}, "operations is not as expected; untouched"),
+        ({"ggml_graph_nodes": "ggml_graph_size"}, "graph layout is not as expected; untouched"),
+        (
+            {"ggml_backend_dev_init": "ggml_time_us"},
+            "device interface is not as expected; untouched",
+        ),
+    ],
+)
+def test_an_engine_that_it_cannot_prove_is_left_untouched(swaps, expected):
+    """Swapping one of the real engine's functions for another makes it look like another build."""
+    printed = subprocess.check_output([sys.executable, "-c", ATTACH, json.dumps(swaps)], text=True)
+    assert printed.strip().endswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [(None, "was not compiled when tightfit was installed"), (b"junk", "library does not load")],
+)
+def test_without_the_library_it_says_so_and_runs_on_mmap(tiny, tmp_path, library, reason):
+    path = tmp_path / "pager.so"
+    if library:
+        path.write_bytes(library)
+    (tmp_path / "sitecustomize.py").write_text(  # reaches the engine's process too
+        f"import pathlib, tightfit.pager.attach as a; a.LIBRARY = pathlib.Path({str(path)!r})",
+        encoding="utf-8",
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = tightfit("run", tiny, "Hi", "-n", "4", "--expert-cache", "1M", env=environment)
+    assert done.returncode == 0
+    assert "Running on plain mmap" in done.stderr
+    assert reason in done.stderr
+    assert "4 generated" in done.stderr

@@ -1,0 +1,152 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.command import tightfit
+from tightfit.errors import BadInput
+from tightfit.machine.machine import Disk, Machine
+from tightfit.model.model import load_model
+from tightfit.model.shape import shape_of
+from tightfit.plan.plan import Capabilities
+from tightfit.plan.planner import make_plan
+from tightfit.settings import Goal
+from tightfit.units import GiB, MiB
+
+
+@pytest.fixture(scope="module")
+def qwen(hollow_35b):
+    return shape_of(load_model(hollow_35b))
+
+
+def machine(gib, **details):
+    return replace(Machine("test", "linux", 64 * GiB, int(gib * GiB), cores=6), **details)
+
+
+def plan(shape, gib, goal=None, engine=None, **pinned):
+    host = gib if isinstance(gib, Machine) else machine(gib)
+    return make_plan(shape, host, goal or Goal(pinned), engine or Capabilities())
+
+
+def codes(planned):
+    return [concession.code for concession in planned.concessions]
+
+
+def test_a_model_that_fits_is_resident_with_its_hidden_users_bounded(qwen):
+    planned = plan(qwen, 30)
+    settings, ram = planned.settings, planned.budget.ram
+    assert (settings.paged, settings.repack, settings.mapped) == (False, True, False)
+    assert (settings.kv_k, settings.threads, codes(planned)) == ("f16", 6, [])
+    assert settings.context > 32_768
+    assert ram.weights == pytest.approx(21.15e9, rel=0.001)
+    assert 0 < ram.prompt_cache == settings.prompt_cache < 8 * GiB
+    assert ram.checkpoints == settings.checkpoints * ram.state
+    assert ram.repack > 0
+
+
+def test_a_model_that_does_not_fit_gives_the_rest_to_the_expert_cache(qwen):
+    planned = plan(qwen, 6, context=4096)
+    settings, ram = planned.settings, planned.budget.ram
+    assert (settings.repack, settings.prompt_cache, settings.kv_k) == (False, 0, "f16")
+    assert ram.capacity == pytest.approx(5.7 * GiB, rel=0.001)
+    assert 0 <= ram.free < MiB
+    assert ram.expert_cache > 3 * GiB
+    on_disk = planned.budget.experts_on_disk
+    assert ram.weights + ram.expert_cache + on_disk == pytest.approx(21.15e9, rel=0.001)
+
+
+@pytest.mark.parametrize(("kv", "per_token"), [("f16", 20_480), ("q8_0", 10_880), ("q4_0", 5760)])
+def test_only_a_hybrids_attention_layers_have_a_cache(qwen, kv, per_token):
+    ram = plan(qwen, 30, context=65_536, kv_k=kv).budget.ram
+    assert ram.kv == 65_536 * per_token
+    assert ram.state / MiB == pytest.approx(62.81, abs=0.01)
+
+
+def test_a_cache_that_displaces_experts_becomes_q8_and_says_so(qwen):
+    planned = plan(qwen, 6, context=102_400)
+    assert (planned.settings.context, planned.settings.kv_v) == (102_400, "q8_0")
+    assert codes(planned) == ["kv-type"]
+    assert plan(qwen, 6, context=102_400, kv_k="f16").settings.kv_v == "f16"
+
+
+def test_a_pinned_context_is_refused_with_the_longest_that_fits(qwen):
+    planned = plan(qwen, 3, context=262_144)
+    assert not planned.fits
+    longest = int(planned.problem.split("--context ")[1].split(",")[0])
+    assert plan(qwen, 3, context=longest).settings.context == longest
+    assert not plan(qwen, 3, context=longest + 256).fits
+
+
+def test_the_default_context_is_shortened_last_and_aloud(qwen):
+    planned = plan(qwen, 8, Goal(ram=2200 * MiB))
+    assert planned.settings.context < 32_768
+    assert codes(planned) == ["ubatch", "checkpoints", "kv-type", "context"]
+    enough = Goal(ram=2200 * MiB + planned.concessions[-1].needs)
+    assert plan(qwen, 8, enough).settings.context == 32_768
+
+
+def test_c_is_split_among_the_slots_unless_they_share_it(qwen):
+    split = plan(qwen, 30, Goal({"slots": 2}, total_context=200_000))
+    assert split.settings.context == 100_096
+    assert "each conversation gets 100,096" in split.notices[0]
+    shared = plan(qwen, 30, Goal({"slots": 2, "kv_unified": True}, total_context=200_000))
+    assert shared.settings.context == 200_192
+    assert plan(qwen, 30, slots=2, context=8192).settings.total_context == 16_384
+
+
+def test_rope_flags_that_would_cut_the_context_are_refused(qwen):
+    assert plan(qwen, 60, context=262_144).settings.rope_scaling is None
+    assert plan(qwen, 60, context=524_288).settings.rope_scale == 2
+    with pytest.raises(BadInput, match="would cut a context of 524,288 tokens to 262,144"):
+        plan(qwen, 60, context=524_288, rope_scale=2.0)
+
+
+def test_without_the_pager_it_falls_back_to_mmap_aloud(qwen):
+    planned = plan(qwen, 6, engine=Capabilities(no_pager="no compiler"))
+    assert (planned.fits, planned.settings.paged, planned.settings.mapped) == (True, False, True)
+    assert "Running on plain mmap, without the pager: no compiler." in planned.notices
+
+
+def test_the_way_out_suits_the_machine(qwen):
+    assert ".wslconfig" in plan(qwen, machine(1, os="wsl2")).problem
+    assert "container" in plan(qwen, machine(1, in_container=True)).problem
+    assert "out of /mnt" in plan(qwen, machine(6, disk=Disk("9p"))).notices[0]
+    assert "120 MB/s" in plan(qwen, machine(6, disk=Disk("ext4", 120e6))).notices[0]
+
+
+pins = st.fixed_dictionaries(
+    {},
+    optional={
+        "context": st.integers(1, 1024).map(lambda steps: steps * 256),
+        "slots": st.integers(1, 4),
+        "kv_k": st.sampled_from(["f16", "q8_0", "q4_0"]),
+        "ubatch": st.sampled_from([32, 512, 2048]),
+        "repack": st.booleans(),
+        "flash_attention": st.sampled_from(["on", "off"]),
+        "prompt_cache": st.sampled_from([0, GiB]),
+    },
+)
+
+
+@given(st.floats(1, 40), st.floats(0, 8), pins)
+def test_plans_keep_their_promises(qwen, gib, more, pinned):
+    smaller, larger = (plan(qwen, size, **pinned) for size in (gib, gib + more))
+    for planned in (smaller, larger):
+        assert planned.fits == (planned.budget.ram.free >= 0)
+        assert {name: getattr(planned.settings, name) for name in pinned} == pinned
+        assert all(concession.needs > 0 for concession in planned.concessions)
+    if smaller.fits:
+        assert larger.fits
+        assert larger.settings.context >= smaller.settings.context
+
+
+def test_the_json_contract(hollow_35b):
+    done = tightfit("plan", hollow_35b, "--ram", "3G", "--context", "4k", "--json")
+    planned = json.loads(done.stdout)
+    assert (done.returncode, planned["fits"], planned["gpus"]) == (0, True, [])
+    assert planned["ram"].pop("capacity") == 3 * GiB >= sum(planned["ram"].values())
+    assert {"weights", "kv", "state", "compute", "other", "expert_cache"} <= set(planned["ram"])
+    assert planned["disk"]["experts"] > 15 * GiB
+    assert planned["settings"]["context"] == 4096
