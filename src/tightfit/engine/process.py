@@ -21,6 +21,9 @@ from tightfit.pager.counters import SharedCounters
 HOST = "127.0.0.1"
 _LOG_LINES = 4000
 _POLL_SECONDS = 0.02
+# By default an OpenMP thread spins for milliseconds at each of a token's thousands of barriers.
+# That starves the pager's readers, and decoding collapses once another program takes a core.
+_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "1000"}
 
 
 class Engine:
@@ -102,7 +105,7 @@ class Engine:
             self._child = spawn_tied(
                 command,
                 self._cleanup,
-                env={**inherited, **environment},
+                env={**_DEFAULT_ENVIRONMENT, **inherited, **environment},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
