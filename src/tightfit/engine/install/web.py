@@ -1,0 +1,120 @@
+"""Requests to the publishers or their mirrors, and what to say when one fails."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from tightfit.errors import TightfitError
+from tightfit.units import MiB
+
+TIMEOUT_SECONDS = 30.0  # of silence, not for a whole download
+OFFICIAL = {
+    "TIGHTFIT_GITHUB_API": "https://api.github.com",
+    "TIGHTFIT_GITHUB": "https://github.com",
+    "TIGHTFIT_WHEEL_INDEX": "https://xorbitsai.github.io/xllamacpp/whl",
+    "TIGHTFIT_PYPI_INDEX": "https://pypi.org/simple",
+}
+_LARGEST_PAGE = 16 * MiB
+
+
+class NotFound(TightfitError):
+    """The site answered, and has no such page."""
+
+
+class Unreachable(TightfitError):
+    """No usable answer, for now."""
+
+
+@dataclass(frozen=True)
+class Site:
+    variable: str  # names a mirror
+
+    @property
+    def url(self) -> str:
+        return os.environ.get(self.variable, "").rstrip("/") or OFFICIAL[self.variable]
+
+    @property
+    def is_official(self) -> bool:
+        return self.url == OFFICIAL[self.variable]
+
+    def read(self, url: str, headers: Mapping[str, str] | None = None) -> tuple[str, str]:
+        """A page's text, and its address after any redirects."""
+        page = bytearray()
+        with self.get(url, headers) as response:
+            for chunk in response.iter_bytes():
+                page += chunk
+                if len(page) > _LARGEST_PAGE:
+                    raise self.nonsense(url)
+        return page.decode("utf-8", "replace"), str(response.url)
+
+    @contextmanager
+    def get(self, url: str, headers: Mapping[str, str] | None = None) -> Iterator[httpx.Response]:
+        """httpx drops an Authorization header when a redirect leads to another host."""
+        try:
+            with _client() as client, client.stream("GET", url, headers=headers) as response:
+                if not response.is_success:
+                    raise self._refusal(url, response)
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise Unreachable(
+                f"Cannot fetch {_shown(url)}: {str(error).rstrip('.') or 'no answer'}. Check the "
+                f"connection and any proxy, or set {self.variable} to a mirror."
+            ) from error
+
+    def nonsense(self, url: str) -> TightfitError:
+        return TightfitError(
+            f"{_shown(url)} did not answer as its publisher does. Check {self.variable} and any "
+            "proxy, and whether the network wants you to log in."
+        )
+
+    def _refusal(self, url: str, response: httpx.Response) -> TightfitError:
+        status, headers = response.status_code, response.headers
+        answer = f"{_shown(url)} answered {status} {response.reason_phrase}."
+        mirror = f"set {self.variable} to a mirror"
+        has_token = "authorization" in response.request.headers
+        limited = "retry-after" in headers or headers.get("x-ratelimit-remaining") == "0"
+        if status == 429 or (status == 403 and limited):
+            token_helps = self == GITHUB_API and self.is_official and not has_token
+            cure = "set GITHUB_TOKEN to a token, which needs no scopes" if token_helps else mirror
+            return TightfitError(
+                f"{answer} You have reached its rate limit. Try again {_when(headers)}, or {cure}."
+            )
+        if status == 401 and has_token and self.is_official:
+            return TightfitError(f"{answer} Renew or unset GITHUB_TOKEN and GH_TOKEN.")
+        if status >= 500:
+            return Unreachable(f"{answer} Try again later, or {mirror}.")
+        advice = f"Try again later, or {mirror}" if self.is_official else f"Check {self.variable}"
+        return (NotFound if status == 404 else TightfitError)(f"{answer} {advice}.")
+
+
+GITHUB_API, GITHUB, WHEEL_INDEX, PYPI_INDEX = map(Site, OFFICIAL)
+
+
+def _client() -> httpx.Client:
+    try:
+        return httpx.Client(timeout=TIMEOUT_SECONDS, follow_redirects=True)
+    except (ImportError, ValueError, OSError) as error:  # ImportError: a SOCKS proxy
+        raise TightfitError(
+            f"Cannot use this shell's network settings: {_shown(str(error)).rstrip('.')}. "
+            "Check ALL_PROXY, HTTPS_PROXY and SSL_CERT_FILE."
+        ) from error
+
+
+def _when(headers: httpx.Headers) -> str:
+    if (wait := headers.get("retry-after", "")).isdecimal():
+        seconds = int(wait)
+    elif (reset := headers.get("x-ratelimit-reset", "")).isdecimal():
+        seconds = int(reset) - int(time.time())
+    else:
+        return "later"
+    return f"in {-(-seconds // 60)} minutes" if seconds > 60 else "in a minute"
+
+
+def _shown(url: str) -> str:
+    """Without the password that a mirror's address may hold."""
+    return re.sub(r"(?<=://)[^/]*@", "", url)
