@@ -15,6 +15,7 @@ PAGER = Path("src", "tightfit", "pager")
 SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 FLAGS = ["-std=c++17", "-O2", "-shared", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
 FLAGS += ["-static"] if sys.platform == "win32" else ["-fPIC"]
+LIBRARIES = ["-ldl"] if sys.platform == "linux" else []
 
 
 def find_compiler() -> list[str]:
@@ -32,7 +33,9 @@ class PagerBuild(BuildHookInterface):
         sources = sorted(library.parent.glob("native/*.cpp"))
         library.unlink(missing_ok=True)  # a stale library must not outlive a failed build
         try:
-            subprocess.run([*find_compiler(), *FLAGS, *sources, "-o", library], check=True)
+            subprocess.run(
+                [*find_compiler(), *FLAGS, *sources, *LIBRARIES, "-o", library], check=True
+            )
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"Building tightfit without its pager: {error}")
             return

@@ -71,3 +71,17 @@ def dense(folder):
 def hollow_35b(folder):
     """The 21 GB stand-in's header. Its weights are a hole, which takes no room on disk."""
     return models.write_standin(folder / "35b.gguf", "qwen35b", "--hollow")
+
+
+@pytest.fixture(scope="session")
+def hollow_27b(folder):
+    return models.write_standin(folder / "27b.gguf", "qwen27b", "--hollow", "--mtp")
+
+
+@pytest.fixture
+def llama_server(monkeypatch):
+    """conda-forge's build 9222, with Mesa's software Vulkan device as a real second device."""
+    if "TIGHTFIT_TEST_SERVER" not in os.environ:
+        pytest.skip("set TIGHTFIT_TEST_SERVER as .ci/run does")
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+    return os.environ["TIGHTFIT_TEST_SERVER"]

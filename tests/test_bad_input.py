@@ -62,7 +62,7 @@ def test_a_busy_port(tiny):
 def test_too_little_ram_even_for_the_dense_part(hollow_35b):
     message = refused(1, "run", hollow_35b, "Hi", "--ram", "1G")
     assert "1.54 GiB are weights that must stay in RAM" in message
-    assert "Raise --ram to" in message
+    assert "raise --ram to" in message
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,12 @@ def test_too_little_ram_even_for_the_dense_part(hollow_35b):
         ("--temp nan", "not a number"),
         ("--spec-type draft-mtp", "no MTP block"),
         ("--host 0.0.0.0", "Add --api-key"),
+        ("--engine /no/such/server", "is no llama-server that exists"),
+        ("--rpc somewhere", "not a worker's address"),
+        ("--rpc 127.0.0.1:1 --engine embedded", "GGML_RPC=ON"),
+        ("-ot exps", "names no buffer"),
+        ("-ot (=CPU", "not a regular expression"),
+        ("-ot exps=CUDA7", "'CUDA7', which is not here"),
         ("--api-key ,", "--api-key is empty"),
     ],
 )

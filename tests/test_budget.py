@@ -1,14 +1,16 @@
 """The budget against what the real engine allocates."""
 
+import json
 import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.command import serving
+from support.command import serving, tightfit
 from tightfit.model.model import load_model
 from tightfit.runtime.launch import launch
+from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.units import MiB
 
@@ -29,8 +31,10 @@ def logged(log, buffer):
         ("dense", {"ubatch": 2048}),
     ],
 )
-def test_buffers(name, pinned, request):
-    running = launch(load_model(request.getfixturevalue(name)), Goal(pinned))
+def test_buffers(name, pinned, request, monkeypatch, tmp_path):
+    monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path))  # without earlier measurements
+    model, goal = load_model(request.getfixturevalue(name)), Goal(pinned)
+    running = launch(survey(model, goal, Setup("embedded")), goal)
     running.engine.stop()
     log, ram = running.engine.log, running.plan.budget.ram
     assert ram.kv == pytest.approx(sum(logged(log, "KV")), abs=0.02 * MiB)
@@ -50,3 +54,30 @@ def test_the_ceiling_holds(granite, ceiling, paged):
             for each in (server.process, server.engine)
         ]
     assert 0.7 * ceiling < sum(peaks) / 1024 < ceiling
+
+
+def test_a_load_corrects_the_next_plan(dense, monkeypatch, tmp_path):
+    monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path))
+
+    def planned(*flags):
+        return json.loads(tightfit("plan", dense, "--json", *flags).stdout)
+
+    before = planned()
+    log = tightfit("run", dense, "Hi", "-n", "1", "--verbose").stderr.splitlines()
+    after = planned()
+    assert (before["measured"], after["measured"]) == (False, True)
+    assert before["ram"]["compute"] != after["ram"]["compute"] == round(logged(log, "compute")[0])
+    assert not planned("-ub", "64")["measured"]
+
+    (stored,) = (tmp_path / "measurements").iterdir()
+    assert json.loads(stored.read_bytes())["format"] == 1
+    stored.write_bytes(b'{"loads": {"": 1}')
+    assert planned()["ram"]["compute"] == before["ram"]["compute"]
+
+
+def test_check_compares_with_the_engines_projection(hollow_35b):
+    done = tightfit("plan", hollow_35b, "--check", "--json", "--ram", "4G", "--context", "64k")
+    rows = {row["part"]: row for row in json.loads(done.stdout)["check"]}
+    assert done.returncode == 0
+    for part, tolerance in {"weights": 0.001, "caches": 0.002, "compute": 0.1}.items():
+        assert rows[part]["planned"] == pytest.approx(rows[part]["engine"], rel=tolerance)

@@ -11,6 +11,7 @@ import pytest
 from support import models
 from support.command import serving, tightfit
 from tightfit.model.model import holds_experts, load_model
+from tightfit.pager.job import PagerJob, Stack
 from tightfit.units import MiB
 
 POOLS = {"granite": "80M", "gpt_oss": "200K"}  # about a tenth of the experts, or less
@@ -106,16 +107,11 @@ def test_a_failed_read_fails_the_request_and_no_other(tmp_path):
 
 ATTACH = """
 import ctypes, json, sys, xllamacpp
-from tightfit.pager.attach import *
-library = xllamacpp.xllamacpp.__file__
-real, swaps = symbols_of(library), json.loads(sys.argv[1])
+from tightfit.pager.attach import attach, symbols_of
+real, swaps = symbols_of(xllamacpp.xllamacpp.__file__), json.loads(sys.argv[1])
 cpu = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(real("ggml_backend_dev_by_name"))(b"CPU")
 before = ctypes.string_at(cpu, 128)
-try:
-    stack = Stack("blk.0.ffn_up_exps.weight", library, 0, 4096, 2)
-    attach(lambda name: real(swaps.get(name, name)), [stack], 2**20, RawCounters())
-except PagerUnavailable as error:
-    print(error, end="; ")
+attach(lambda name: real(swaps.get(name, name)))
 print("untouched" if ctypes.string_at(cpu, 128) == before else "patched")
 """
 
@@ -137,10 +133,16 @@ print("untouched" if ctypes.string_at(cpu, 128) == before else "patched")
         ),
     ],
 )
-def test_an_engine_that_it_cannot_prove_is_left_untouched(swaps, expected):
+def test_an_engine_that_it_cannot_prove_is_left_untouched(tiny, swaps, expected):
     """Swapping one of the real engine's functions for another makes it look like another build."""
-    printed = subprocess.check_output([sys.executable, "-c", ATTACH, json.dumps(swaps)], text=True)
-    assert printed.strip().endswith(expected)
+    job = PagerJob([Stack("blk.0.ffn_up_exps.weight", tiny, 0, 4096, 2)], MiB)
+    command = [sys.executable, "-c", ATTACH, json.dumps(swaps)]
+    printed = subprocess.check_output(
+        command, env=os.environ | job.environment, stderr=subprocess.STDOUT, text=True
+    )
+    job.remove_file()
+    assert "; ".join(printed.splitlines()).endswith(expected)
+    assert job.attached == (expected == "patched")
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def codes(planned):
 def test_a_model_that_fits_is_resident_with_its_hidden_users_bounded(qwen):
     planned = plan(qwen, 30)
     settings, ram = planned.settings, planned.budget.ram
-    assert (settings.paged, settings.repack, settings.mapped) == (False, True, False)
+    assert (settings.paged, settings.repack, settings.mmap) == (False, True, False)
     assert (settings.kv_k, settings.threads, codes(planned)) == ("f16", 6, [])
     assert settings.context > 32_768
     assert ram.weights == pytest.approx(21.15e9, rel=0.001)
@@ -74,7 +74,8 @@ def test_a_cache_that_displaces_experts_becomes_q8_and_says_so(qwen):
 def test_a_pinned_context_is_refused_with_the_longest_that_fits(qwen):
     planned = plan(qwen, 3, context=262_144)
     assert not planned.fits
-    longest = int(planned.problem.split("--context ")[1].split(",")[0])
+    longest = planned.longest_context
+    assert f"It fits with --context {longest}." in planned.problem
     assert plan(qwen, 3, context=longest).settings.context == longest
     assert not plan(qwen, 3, context=longest + 256).fits
 
@@ -105,7 +106,7 @@ def test_rope_flags_that_would_cut_the_context_are_refused(qwen):
 
 def test_without_the_pager_it_falls_back_to_mmap_aloud(qwen):
     planned = plan(qwen, 6, engine=Capabilities(no_pager="no compiler"))
-    assert (planned.fits, planned.settings.paged, planned.settings.mapped) == (True, False, True)
+    assert (planned.fits, planned.settings.paged, planned.settings.mmap) == (True, False, True)
     assert "Running on plain mmap, without the pager: no compiler." in planned.notices
 
 

@@ -1,6 +1,7 @@
 """The one value that the planner and the engines exchange, and how each part of it is spelled."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tightfit.errors import BadInput
 from tightfit.units import MiB, parse_size, parse_tokens
 
+ALL_LAYERS = 999
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SPEC_TYPES = (
     *("none", "draft-mtp"),
@@ -71,9 +73,34 @@ def _flash_attention(text: str) -> str:
     return one_of("on", "off", "auto")(aliases.get(text.lower(), text))
 
 
+def _gpu_layers(text: str) -> int | None:
+    return ALL_LAYERS if text in ("all", "-2") else whole(0, 2**31 - 1, ("auto", "-1"))(text)
+
+
+def _shares(text: str) -> tuple[float, ...]:
+    shares = tuple(map(real(0), re.split("[,/]", text)))
+    if not any(shares):
+        raise BadInput(f"{text!r} gives no GPU a share. Write it like 3,1.")
+    return shares
+
+
+def _overrides(text: str) -> tuple[tuple[str, str], ...]:
+    overrides = []
+    for part in text.split(","):
+        pattern, equals, buffer = part.partition("=")
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise BadInput(f"{pattern!r} is not a regular expression: {error}.") from None
+        if not (equals and buffer):
+            raise BadInput(f"{part!r} names no buffer. Write it like exps=CPU.")
+        overrides.append((pattern, buffer))
+    return tuple(overrides)
+
+
 def _mebibytes(text: str) -> int | None:
     if text == "-1":
-        raise BadInput("An unlimited prompt cache cannot be planned for. Give a size in MiB.")
+        raise BadInput("An unlimited cache cannot be planned for. Give a size in MiB.")
     return (whole(0, 2**30)(text) or 0) * MiB
 
 
@@ -100,6 +127,27 @@ class Settings:
         False,
         "-kvu --kv-unified / -no-kvu --no-kv-unified",
         "Let the slots share one context instead of having one each.",
+    )
+    gpu_layers: int = _setting(
+        0, "-ngl --gpu-layers --n-gpu-layers", "Layers on the GPU, from the last.", _gpu_layers
+    )
+    cpu_moe_layers: int = _setting(
+        0, "-ncmoe --n-cpu-moe", "Layers whose experts stay in RAM, from the first.", whole(0, 9999)
+    )
+    cpu_ffn_layers: int = _setting(
+        0, "-ncffn --n-cpu-ffn", "The same for a dense model's FFNs.", whole(0, 9999)
+    )
+    tensor_split: tuple[float, ...] = _setting(
+        (), "-ts --tensor-split", "Each GPU's share of the layers.", _shares, "N,N"
+    )
+    tensor_overrides: tuple[tuple[str, str], ...] = _setting(
+        (), "-ot --override-tensor", "Where matching tensors go.", _overrides, "REGEX=BUFFER"
+    )
+    gpu_expert_cache: int = _setting(
+        0, "--moe-cache-mib", "MiB of VRAM that cache the experts in RAM.", _mebibytes
+    )
+    op_offload: bool = _setting(
+        True, "--op-offload / --no-op-offload", "Copy weights from RAM to the GPU for prompts."
     )
     kv_k: str = _setting(
         "f16", "-ctk --cache-type-k", "Type of the KV cache's keys.", one_of(*KV_TYPES), "TYPE"
@@ -132,7 +180,11 @@ class Settings:
         "Points per slot that a hybrid or sliding-window model can go back to.",
         whole(0, 1024),
     )
+    mmap: bool = False
     vision: bool = False
+    vision_on_gpu: bool = _setting(
+        True, "--mmproj-offload / --no-mmproj-offload", "Run the vision projector on the GPU."
+    )
     spec_type: str = _setting(
         "none", "--spec-type", "Speculative decoding.", one_of(*SPEC_TYPES), "TYPE"
     )
@@ -202,11 +254,6 @@ class Settings:
         return self.expert_cache > 0
 
     @property
-    def mapped(self) -> bool:
-        """Whether the engine maps the file. Repacking a mapped file would hold it in RAM twice."""
-        return not self.repack
-
-    @property
     def frequency_scale(self) -> float | None:
         return 1 / self.rope_scale if self.rope_scale else self.rope_freq_scale
 
@@ -216,6 +263,17 @@ KNOBS: Mapping[str, Knob] = {
 }
 
 
+def spell(name: str, value: Any) -> str:
+    """A value as its knob's parser, and llama.cpp, read it."""
+    if KNOBS[name].parse is _mebibytes:
+        return str(value // MiB)
+    if name == "tensor_overrides":
+        return ",".join(map("=".join, value))
+    if isinstance(value, tuple):
+        return ",".join(f"{share:g}" for share in value)
+    return str(value)
+
+
 @dataclass(frozen=True)
 class Goal:
     """What the user asked for. The planner chooses everything else."""
@@ -223,4 +281,6 @@ class Goal:
     pinned: Mapping[str, Any] = field(default_factory=dict)  # by Settings field
     total_context: int | None = None  # llama.cpp's -c; 0 is the model's trained context
     ram: int | None = None
+    vram: int | None = None
     pager: bool = True
+    ceilings: Mapping[str, int] = field(default_factory=dict)  # by device, after it ran out

@@ -1,4 +1,4 @@
-"""Sizes and token counts, as people type and read them. All units are binary."""
+"""Sizes and token counts, as people type and read them. Sizes are binary."""
 
 import re
 from decimal import Decimal
@@ -9,6 +9,8 @@ KiB, MiB, GiB, TiB = 2**10, 2**20, 2**30, 2**40
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b?)|b?)", re.I | re.A)
 _TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,15}(?:\.\d+)?)\s*([km]?)", re.I | re.A)
+# A lower-case b after a capital would be bits.
+_BANDWIDTH = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([KMGT](?!b)|[kmgt])(i?)[Bb](?:/[Ss]|ps)", re.A)
 _SCALES = {"": 1, "k": KiB, "m": MiB, "g": GiB, "t": TiB}
 _MOST_TOKENS = 2**31 - 256  # the engine counts tokens in 32 bits, padded to 256
 
@@ -33,6 +35,15 @@ def parse_tokens(text: str) -> int:
         if count <= _MOST_TOKENS and (match[2] or "." not in match[1]):
             return int(count)
     raise BadInput(f"{text!r} is not a usable number of tokens. Write it like 100k or 4096.")
+
+
+def parse_bandwidth(text: str) -> float:
+    """Bytes per second in `192GB/s`. Makers quote these in decimal units; `GiB/s` is binary."""
+    match = _BANDWIDTH.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise BadInput(f"{text!r} is not a bandwidth. Write it like 192GB/s or 550MB/s.")
+    power = "kmgt".index(match[2].lower()) + 1
+    return float(match[1]) * float((1024 if match[3] else 1000) ** power)
 
 
 def format_size(size: float) -> str:

@@ -10,7 +10,7 @@ import click
 
 from tightfit.errors import TightfitError
 
-COMMANDS = ("run", "serve", "plan", "pull")
+COMMANDS = ("run", "serve", "plan", "pull", "engine")
 
 
 class _Commands(click.Group):

@@ -7,11 +7,13 @@ from typing import Any
 
 import click
 
+from tightfit.engine.catalogue import named_driver
 from tightfit.errors import BadInput
 from tightfit.model.locate import locate
 from tightfit.model.model import Model, load_projector
 from tightfit.report.progress import terminal_progress
-from tightfit.settings import KNOBS, Goal
+from tightfit.runtime.survey import Setup, parse_workers
+from tightfit.settings import ALL_LAYERS, KNOBS, Goal
 from tightfit.units import parse_size, parse_tokens
 
 
@@ -42,6 +44,25 @@ def _shared_options() -> Iterator[click.Option]:
         "Ceiling for all of tightfit's processes, like 6G. Default: what is free, less a margin.",
         type=Parsed(parse_size, "SIZE"),
     )
+    yield _option(
+        "vram",
+        "--vram",
+        "The same for this machine's GPUs together; 0 uses none.",
+        type=Parsed(lambda text: 0 if text == "0" else parse_size(text), "SIZE"),
+    )
+    yield _option(
+        "engine",
+        "--engine",
+        "embedded, a name from `tightfit engine`, or the path of a llama-server.",
+        metavar="ENGINE",
+    )
+    yield _option(
+        "rpc",
+        "--rpc",
+        "llama.cpp RPC workers to use as devices, with commas between them.",
+        type=Parsed(parse_workers, "HOST:PORT"),
+        multiple=True,
+    )
     yield _option("no_pager", "--no-pager", "Leave paging to the OS.", is_flag=True)
     yield _option(
         "total_context",
@@ -51,11 +72,11 @@ def _shared_options() -> Iterator[click.Option]:
     )
     yield _option("mmproj", "-mm --mmproj", "Vision projector.", metavar="FILE")
     yield _option("no_mmproj", "--no-mmproj", "Load no vision projector.", is_flag=True)
+    yield _option("cpu_moe", "-cmoe --cpu-moe", "Keep all experts in RAM.", is_flag=True)
     for name, knob in KNOBS.items():
         if knob.parse:
-            yield _option(
-                name, " ".join(knob.flags), knob.help, type=Parsed(knob.parse, knob.metavar)
-            )
+            parsed, repeats = Parsed(knob.parse, knob.metavar), name == "tensor_overrides"
+            yield _option(name, " ".join(knob.flags), knob.help, type=parsed, multiple=repeats)
         else:
             pairs = [*knob.flags, *(f" /{flag}" for flag in knob.off_flags)]
             yield click.Option([name, *pairs], help=knob.help, is_flag=True, default=None)
@@ -74,19 +95,32 @@ class Request:
     spec: str
     projector: Path | None
     goal: Goal
+    setup: Setup
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Request":
+        values = values | {"tensor_overrides": sum(values["tensor_overrides"], ()) or None}
         pinned = {name: values[name] for name in KNOBS if values[name] is not None}
+        if values["cpu_moe"]:
+            pinned["cpu_moe_layers"] = ALL_LAYERS
         if values["mmproj"] and values["no_mmproj"]:
             raise BadInput("--mmproj and --no-mmproj contradict each other. Give only one.")
         if values["mmproj"] or values["no_mmproj"]:
             pinned["vision"] = not values["no_mmproj"]
-        goal = Goal(pinned, values["total_context"], values["ram"], pager=not values["no_pager"])
+        goal = Goal(
+            pinned,
+            values["total_context"],
+            values["ram"],
+            values["vram"],
+            pager=not values["no_pager"],
+        )
         projector = Path(values["mmproj"]).expanduser() if values["mmproj"] else None
-        return cls(values["model"], projector, goal)
+        setup = Setup(values["engine"], tuple(dict.fromkeys(sum(values["rpc"], ()))))
+        return cls(values["model"], projector, goal, setup)
 
     def open_model(self, download: bool = True) -> Model:
+        if self.setup.engine:  # a mistyped one is reported before any download
+            named_driver(self.setup.engine)
         projector = self.projector and load_projector(self.projector)
         with terminal_progress() as progress:
             model = locate(self.spec, progress, download=download)

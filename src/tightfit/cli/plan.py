@@ -1,28 +1,64 @@
 """`tightfit plan`."""
 
 import json
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tightfit.cli.options import Request, model_options
-from tightfit.errors import DoesNotFit
+from tightfit.errors import BadInput, DoesNotFit, TightfitError
 from tightfit.plan.export import plan_json
-from tightfit.report.plan import plan_lines
-from tightfit.runtime.launch import plan_here
+from tightfit.report.plan import check_table, plan_lines, plan_page
+from tightfit.report.scripts import WRITERS, write_script
+from tightfit.runtime.check import check as check_plan
+from tightfit.runtime.emit import plain_command
+from tightfit.runtime.survey import plan_elsewhere, survey
 
 
 @model_options
 @click.command()
+@click.option("--machine", type=Path, metavar="FILE", help="Plan for the machine in a TOML file.")
+@click.option("--check", is_flag=True, help="Compare with the engine's own projection.")
+@click.option("--emit", type=click.Choice(list(WRITERS)), help="Write it for plain llama-server.")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, in bytes.")
-def plan(as_json: bool, **shared: Any) -> None:
-    """Show what would go where, without loading anything."""
+def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **shared: Any) -> None:
+    """Show what would go where, without loading or downloading anything."""
+    if emit and (as_json or check):
+        raise BadInput("--emit prints only the script. Leave out --json and --check.")
+    if machine and check:
+        raise BadInput("--check asks this machine's engine. Leave out --machine.")
     request = Request.of(shared)
-    model = request.open_model(download=False)
-    planned = plan_here(model, request.goal)
-    if as_json:
-        click.echo(json.dumps(plan_json(planned), indent=2))
+    model, goal, setup = request.open_model(download=False), request.goal, request.setup
+    comparisons = []
+    if machine:
+        planned = plan_elsewhere(model, goal, setup, machine.expanduser())
     else:
-        click.echo("\n".join(plan_lines(model.name, planned)))
+        found = survey(model, goal, setup)
+        planned = found.plan(goal)
+        comparisons = check_plan(found, planned) if check else []
+
+    if as_json:
+        checked = {"check": [asdict(row) for row in comparisons]} if check else {}
+        click.echo(json.dumps(plan_json(planned) | checked, indent=2))
+    elif not emit:
+        click.echo(
+            "\n".join(
+                [*plan_page(model.name, planned), *(check_table(comparisons) if check else ())]
+            )
+        )
+    elif planned.fits:
+        program, flags = plain_command(model, planned, setup, here=not machine)
+        click.echo("\n".join(plan_lines(model.name, planned)), err=True)
+        if planned.settings.paged:
+            click.echo("Plain llama-server has no pager: the OS will page, and slowly.", err=True)
+        click.echo(write_script(emit, program, model.name, flags).encode(), nl=False)
+
     if planned.problem:
         raise DoesNotFit(planned.problem)
+    if any(row.too_low for row in comparisons):
+        raise TightfitError(
+            "The engine projects more than the plan has. Leave it room with --ram or --vram; "
+            "after one load, plans use the buffers that it really allocated."
+        )

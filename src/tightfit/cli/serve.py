@@ -45,6 +45,6 @@ def serve(
         host,
         port,
         Access(keys, any_host=allow_anyone),
-        start_engine=lambda: start(request, verbose, alias),
+        start_engine=lambda: start(request, verbose, alias, offer_install=True),
         announce=lambda address: say(f"Serving on {address} (API base: {address}/v1)"),
     )

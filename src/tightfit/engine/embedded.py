@@ -2,17 +2,21 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gguf import GGMLQuantizationType
 
-from tightfit.engine.process import HOST, Engine
-from tightfit.model.model import Model
-from tightfit.pager.attach import LIBRARY
-from tightfit.pager.weights import expert_stacks
+from tightfit.engine.command import Command
+from tightfit.engine.driver import Description, Launch
+from tightfit.engine.failures import diagnose
+from tightfit.engine.flags import cpu_overrides
+from tightfit.engine.process import HOST
+from tightfit.machine.machine import Gpu
+from tightfit.pager.attach import library_obstacle
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import Settings
+from tightfit.settings import spell
 from tightfit.units import MiB
 
 _SAME_MEANING = {
@@ -23,6 +27,7 @@ _SAME_MEANING = {
     "batch": "n_batch",
     "ubatch": "n_ubatch",
     "checkpoints": "n_ctx_checkpoints",
+    "gpu_expert_cache": "moe_cache_size",
     "rope_freq_base": "rope_freq_base",
     "frequency_scale": "rope_freq_scale",
     "yarn_orig_ctx": "yarn_orig_ctx",
@@ -47,54 +52,58 @@ _USER_SAMPLING_BITS = {
     **{"top_k": 1, "top_p": 2, "min_p": 3},
     **{"temperature": 6, "repeat_last_n": 7, "repeat_penalty": 8},
 }
+_MOST_DEVICES = 128
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
 
 class EmbeddedDriver:
-    name = "embedded"
-
-    def capabilities(self) -> Capabilities:
-        if sys.platform == "win32":
-            return Capabilities(no_pager="the embedded engine exports nothing to attach to")
-        if not LIBRARY.exists():
-            return Capabilities(
-                no_pager="it was not compiled when tightfit was installed. Install a C++ compiler, "
-                "then reinstall tightfit (in a checkout: `uv sync --reinstall-package tightfit`)"
-            )
-        return Capabilities()
-
-    def start(
+    def __init__(
         self,
-        engine: Engine,
-        model: Model,
-        settings: Settings,
-        alias: str,
-        environment: Mapping[str, str],
+        name: str = "embedded",
+        folder: Path | None = None,  # of a GPU build, to use instead of the installed package
+        environment: Mapping[str, str] | None = None,
     ) -> None:
-        job: dict[str, Any] = {
-            "params": {
-                **engine_params(model, settings),
-                "hostnames": [HOST],
-                "port": engine.port,
-                "api_keys": [engine.key],
-            },
-            "alias": alias,
-            "spec_type": settings.spec_type,
+        self.name, self.path = name, folder
+        self._environment = environment or {}
+
+    def describe(self, rpc: Sequence[str] = ()) -> Description:
+        done = self._child("describe").run()
+        answers = [line for line in done.stdout.splitlines() if line.startswith('{"version"')]
+        if not answers:
+            raise diagnose(done.stdout.splitlines(), done.returncode)
+        answer = json.loads(answers[0])
+        hidden = (
+            "the embedded engine exports nothing to attach to" if sys.platform == "win32" else None
+        )
+        capabilities = Capabilities(hidden or library_obstacle(), gpu_expert_cache=True)
+        devices = tuple(Gpu(**device) for device in answer["devices"])
+        return Description(f"xllamacpp {answer['version']}", capabilities, devices)
+
+    def command(self, launch: Launch) -> Command:
+        door = {"hostnames": [HOST], "port": launch.port, "api_keys": [launch.key]}
+        job = {
+            "params": engine_params(launch) | door,
+            "alias": launch.alias,
+            "spec_type": launch.plan.settings.spec_type,
+            "pager": launch.paged,
         }
-        if settings.paged:
-            job["pager"] = {
-                "stacks": expert_stacks(model, settings),
-                "pool_bytes": settings.expert_cache,
-                "counters": str(engine.share_counters().path),
-            }
+        return self._child("serve", json.dumps(job).encode())
+
+    def _child(self, action: str, stdin: bytes = b"") -> Command:
         # -P: a file in the user's folder must not stand in for a module.
-        command = [sys.executable, "-P", "-m", "tightfit.engine.embedded_child"]
-        engine.start(command, environment, json.dumps(job).encode())
+        program = [sys.executable, "-P", "-m", "tightfit.engine.embedded_child"]
+        return Command(
+            [*program, action, *([str(self.path)] if self.path else [])], self._environment, stdin
+        )
 
 
-def engine_params(model: Model, settings: Settings) -> dict[str, Any]:
+def engine_params(launch: Launch) -> dict[str, Any]:
     """Values for xllamacpp's CommonParams, by attribute path."""
+    model, settings, has_gpu = launch.model, launch.plan.settings, bool(launch.plan.machine.gpus)
+    overrides = settings.tensor_overrides + cpu_overrides(
+        settings, "cpu_moe_layers", "cpu_ffn_layers"
+    )
     params = {target: getattr(settings, name) for name, target in _SAME_MEANING.items()}
     params |= {
         "model.path": str(model.path),
@@ -104,7 +113,7 @@ def engine_params(model: Model, settings: Settings) -> dict[str, Any]:
         "flash_attn_type": _FLASH_ATTENTION[settings.flash_attention],
         "rope_scaling_type": _ROPE_SCALING[settings.rope_scaling],
         "no_extra_bufts": not settings.repack,
-        "load_mode": int(settings.mapped),
+        "load_mode": int(settings.mmap),
         "cache_ram_mib": settings.prompt_cache // MiB,
         "speculative.draft.n_max": settings.draft_tokens or None,
         "sampling.user_sampling_config": sum(
@@ -112,8 +121,12 @@ def engine_params(model: Model, settings: Settings) -> dict[str, Any]:
             for name, bit in _USER_SAMPLING_BITS.items()
             if getattr(settings, name) is not None
         ),
-        "n_gpu_layers": 0,
-        "fit_params": False,  # the plan has done that, with RAM counted too
+        "n_gpu_layers": settings.gpu_layers if has_gpu else 0,
+        "no_op_offload": not (has_gpu and settings.op_offload),
+        "mmproj_use_gpu": has_gpu and settings.vision_on_gpu,
+        "tensor_buft_overrides": spell("tensor_overrides", overrides) or None,
+        "tensor_split": [*settings.tensor_split, *[0] * _MOST_DEVICES][:_MOST_DEVICES],
+        "fit_params": launch.projecting,
         "warmup": not settings.paged,  # it would read experts that no prompt asked for
         "endpoint_slots": False,
         "verbosity": 4,  # the level at which buffer sizes are logged

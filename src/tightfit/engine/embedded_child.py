@@ -1,20 +1,39 @@
-"""The embedded engine's process. It reads its job from standard input and serves until killed."""
+"""The embedded engine's process: `describe` or `serve`, and perhaps the folder of a GPU build.
 
+It serves the job that it reads from standard input, until it is killed.
+"""
+
+import importlib
 import json
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
-import xllamacpp
-
-from tightfit.pager.attach import PagerUnavailable, Stack, attach, symbols_of
-from tightfit.pager.counters import map_counters
+from tightfit.pager.attach import attach, symbols_of
 
 
-def build_params(job: dict[str, Any]) -> Any:
+def describe(xllamacpp: Any) -> None:
+    devices = [
+        {
+            "name": device["description"],
+            "device": device["name"],
+            "vram": device["memory_total"],
+            "vram_used": device["memory_total"] - device["memory_free"],
+            "integrated": device["type"].name.endswith("_IGPU"),
+        }
+        for device in xllamacpp.get_device_info()
+        if device["type"].name.endswith("GPU")
+    ]
+    print("\n" + json.dumps({"version": xllamacpp.__version__, "devices": devices}), flush=True)
+
+
+def serve(xllamacpp: Any) -> None:
+    job = json.loads(sys.stdin.buffer.read())
+    if job["pager"] and not attach(symbols_of(xllamacpp.xllamacpp.__file__)):
+        return
     params = xllamacpp.CommonParams()
     for path, value in job["params"].items():
         *owners, name = path.split(".")
@@ -22,32 +41,17 @@ def build_params(job: dict[str, Any]) -> Any:
     params.model_alias = {job["alias"]}
     spec_type = "COMMON_SPECULATIVE_TYPE_" + job["spec_type"].upper().replace("-", "_")
     params.speculative.types = [xllamacpp.common_speculative_type[spec_type]]
-    return params
-
-
-def attach_pager(pager: dict[str, Any]) -> None:
-    attach(
-        symbols_of(xllamacpp.xllamacpp.__file__),
-        [Stack(*stack) for stack in pager["stacks"]],
-        pager["pool_bytes"],
-        map_counters(Path(pager["counters"])),
-    )
-
-
-def main() -> None:
-    job = json.loads(sys.stdin.buffer.read())
-    try:
-        if "pager" in job:
-            attach_pager(job["pager"])
-        params = build_params(job)
+    with suppress(RuntimeError):  # always the same words; the cause is in the log
         _server = xllamacpp.Server(params)  # serves for as long as it is referenced
         threading.Event().wait()
-    except PagerUnavailable as error:
-        print(f"tightfit: the pager cannot attach: {error}", file=sys.stderr, flush=True)
-    except RuntimeError:  # always the same words; the cause is in the log
-        threading.Event().wait(0.2)  # which another thread is still writing
-    os._exit(1)  # the engine's destructors can hang
+    threading.Event().wait(0.2)  # for the thread that writes the log
+
+
+def main(action: str, *folder: str) -> None:
+    sys.path[:0] = folder
+    {"describe": describe, "serve": serve}[action](importlib.import_module("xllamacpp"))
+    os._exit(int(action == "serve"))  # the engine's destructors can hang
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -26,6 +26,32 @@ SIGNATURES = (
         "Run with --no-pager.",
     ),
     Signature(
+        "wrong-cuda-build",
+        r"no kernel image is available|CUDA driver version is insufficient"
+        r"|forward compatibility was attempted|compiled with an unsupported toolchain",
+        "This CUDA build does not suit the card or its driver.",
+        "`tightfit engine install` fetches one that does; or update the driver.",
+    ),
+    Signature(
+        "out-of-vram",
+        r"Malloc failed: out of memory|(CUDA|ROCm) error: out of memory|ErrorOutOfDeviceMemory"
+        r"|Device memory allocation of size|to allocate (CUDA|Vulkan|ROCm|SYCL|RPC)\d",
+        "The GPU ran out of memory.",
+        "Close programs that use the GPU, or give a smaller --vram or --context.",
+    ),
+    Signature(
+        "rpc-lost",
+        r"Failed to connect to|Remote RPC server crashed|RPC server version mismatch",
+        "An RPC worker does not answer.",
+        "Check that it runs, and that it is of the same build as the engine.",
+    ),
+    Signature(
+        "removed-flag",
+        r"^error: (invalid|unknown) argument|^error while handling argument",
+        "The engine refused a setting.",
+        "Use a newer llama-server, or --engine embedded.",
+    ),
+    Signature(
         "out-of-ram",
         r"insufficient memory|failed to allocate|unable to allocate|bad_alloc|MemoryError",
         "The engine ran out of memory.",
@@ -33,9 +59,10 @@ SIGNATURES = (
     ),
     Signature(
         "engine-too-old",
-        r"unknown (model architecture|pre-tokenizer type)|invalid ggml type",
+        r"unknown (model architecture|pre-tokenizer type)|invalid ggml type"
+        r"|tensor 'blk\.\d+\.ssm_(conv1d|beta)\.weight'",
         "The model is newer than the engine.",
-        "Upgrade tightfit, or use an older conversion of the model.",
+        "Use a newer engine (`tightfit engine install`), or an older conversion of the model.",
     ),
     Signature(
         "bad-projector",
@@ -67,13 +94,13 @@ SIGNATURES = (
     ),
     Signature(
         "engine-missing",
-        r"^(ImportError|ModuleNotFoundError)",
-        "The embedded engine does not load.",
-        "It needs libgomp on Linux (`apt install libgomp1`), and the Visual C++ Redistributable "
-        "on Windows.",
+        r"^(ImportError|ModuleNotFoundError)|error while loading shared libraries",
+        "The engine lacks a library.",
+        "Install it: libgomp1 or libvulkan1 on Linux, the Visual C++ Redistributable on Windows.",
     ),
 )
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
+_MISSING_DLL = 0xC0000135
 _KILLED, _BUS_ERROR = -9, -7
 _LOG_PREFIX = re.compile(r"^[\d.]+ [A-Z] ")
 
@@ -104,6 +131,12 @@ def diagnose(log: Sequence[str], exit_status: int | None) -> EngineFailure:
             "model-file-lost",
             "The engine could no longer read the model's file: it was changed, or its disk "
             "failed.\nCheck the file and start again.",
+        )
+    if exit_status == _MISSING_DLL:
+        return EngineFailure(
+            "engine-missing",
+            "The engine lacks a DLL.\nInstall the Visual C++ Redistributable, or get a complete "
+            "build with `tightfit engine install`.",
         )
     if exit_status in _ILLEGAL_INSTRUCTION:
         return EngineFailure(

@@ -1,36 +1,32 @@
 """An engine running in a child process, reachable on loopback by whoever has its key."""
 
-import os
 import secrets
 import socket
 import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import IO, Self
 
 import httpx
 
+from tightfit.engine.command import Command
 from tightfit.engine.failures import EngineFailure, diagnose
 from tightfit.engine.lifeline import spawn_tied
-from tightfit.errors import EngineError
-from tightfit.pager.counters import SharedCounters
+from tightfit.pager.job import PagerJob
 
 HOST = "127.0.0.1"
 _LOG_LINES = 4000
 _POLL_SECONDS = 0.02
-# By default an OpenMP thread spins for milliseconds at each of a token's thousands of barriers.
-# That starves the pager's readers, and decoding collapses once another program takes a core.
-_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "1000"}
 
 
 class Engine:
     def __init__(self, echo: Callable[[str], None] | None = None) -> None:
         self.port = _free_port()
         self.key = secrets.token_urlsafe(32)
-        self.pager: SharedCounters | None = None
+        self.pager: PagerJob | None = None
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self._echo = echo
         self._cleanup = ExitStack()
@@ -63,16 +59,16 @@ class Engine:
             base_url=self.url, headers=self.headers, timeout=None, trust_env=False, verify=False
         )
 
-    def share_counters(self) -> SharedCounters:
-        self.pager = SharedCounters()
-        self._cleanup.callback(self.pager.remove_file)
-        return self.pager
+    def take_pager(self, job: PagerJob) -> None:
+        self.pager = job
+        self._cleanup.callback(job.remove_file)
 
-    def start(self, command: list[str], environment: Mapping[str, str], stdin: bytes = b"") -> None:
-        """Return once the engine can generate. If it cannot, leave no process behind."""
+    def start(self, command: Command, until: Callable[[], bool] | None = None) -> None:
+        """Return once the engine can generate, or `until` holds. Else leave no process behind."""
         try:
-            self._spawn(command, environment, stdin)
-            self._wait_until_ready()
+            self._spawn(command)
+            with self.client() as client:
+                self._wait(until or (lambda: _healthy(client)))
         except BaseException:
             self.stop()
             raise
@@ -98,27 +94,25 @@ class Engine:
             )
         return message
 
-    def _spawn(self, command: list[str], environment: Mapping[str, str], stdin: bytes) -> None:
-        # Settings that the plan has not counted must not reach the engine by the back door.
-        inherited = {key: value for key, value in os.environ.items() if "LLAMA_ARG_" not in key}
+    def _spawn(self, command: Command) -> None:
         try:
             self._child = spawn_tied(
-                command,
+                command.arguments,
                 self._cleanup,
-                env={**_DEFAULT_ENVIRONMENT, **inherited, **environment},
+                env=command.whole_environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
         except OSError as error:
-            raise EngineError(f"Cannot start {command[0]}: {error.strerror}.") from error
+            raise command.cannot_start(error) from error
         self._log_reader = threading.Thread(
             target=self._read_log, args=(self._child.stdout,), name="engine log", daemon=True
         )
         self._log_reader.start()
         assert self._child.stdin
         with suppress(OSError), self._child.stdin:  # its log says why it did not read
-            self._child.stdin.write(stdin)
+            self._child.stdin.write(command.stdin)
 
     def _read_log(self, output: IO[bytes]) -> None:
         with output:
@@ -128,14 +122,20 @@ class Engine:
                 if self._echo:
                     self._echo(line)
 
-    def _wait_until_ready(self) -> None:
-        with self.client() as client:
-            while self.alive:
-                with suppress(httpx.TransportError):
-                    if client.get("/health", timeout=5).status_code == 200:
-                        return
-                time.sleep(_POLL_SECONDS)
-        raise self.failure()
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            if not self.alive:
+                failure = self.failure()
+                if not ready():  # the rest of its log may have been all that was wanted
+                    raise failure
+            time.sleep(_POLL_SECONDS)
+
+
+def _healthy(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health", timeout=5).status_code == 200
+    except httpx.TransportError:
+        return False
 
 
 def _free_port() -> int:

@@ -20,11 +20,35 @@ class Disk:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """A card, or anything else that the engine can put layers on, such as an RPC worker."""
+
+    name: str
+    vram: int
+    vram_used: int = 0  # by the desktop and other programs
+    device: str = "CUDA0"  # the engine's name for it
+    bandwidth: float | None = None
+    compute_capability: tuple[int, int] | None = None
+    cuda_version: tuple[int, int] | None = None  # the newest that its driver runs
+    integrated: bool = False  # its memory is the machine's RAM
+
+    @property
+    def backend(self) -> str:
+        return self.device.rstrip("0123456789")
+
+    @property
+    def remote(self) -> bool:
+        return self.backend == "RPC"
+
+
+@dataclass(frozen=True)
 class Machine:
     name: str
     os: System
     ram: int
     ram_available: int
     cores: int  # physical ones
+    gpus: tuple[Gpu, ...] = ()  # those that the engine can use, in the order that layers go
+    ram_bandwidth: float | None = None
     disk: Disk = Disk()
     in_container: bool = False  # a cgroup, not the hardware, sets `ram`

@@ -10,10 +10,11 @@ import psutil
 
 from tightfit.machine.cgroup import read_limits
 from tightfit.machine.disk import probe_disk
-from tightfit.machine.machine import Disk, Machine, System
+from tightfit.machine.machine import Disk, Gpu, Machine, System
 
 
-def probe(model_file: Path | None = None) -> Machine:
+def probe(model_file: Path | None = None, gpus: tuple[Gpu, ...] = ()) -> Machine:
+    """`gpus` are those of the engine that is to be used."""
     # Under WSL2 these are the virtual machine's figures, so they already reflect its cap.
     memory = psutil.virtual_memory()
     limits = read_limits()
@@ -23,6 +24,7 @@ def probe(model_file: Path | None = None) -> Machine:
         ram=int(min(memory.total, limits.memory)),
         ram_available=int(min(memory.available, limits.memory_available)),
         cores=max(1, math.floor(min(_physical_cores(), limits.cpus))),
+        gpus=gpus,
         disk=probe_disk(model_file) if model_file else Disk(),
         in_container=limits.memory < memory.total,
     )

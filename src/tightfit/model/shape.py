@@ -25,7 +25,7 @@ _KNOWN = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
     tensors: tuple[Tensor, ...] = field(repr=False)
     dense_bytes: int
@@ -34,15 +34,18 @@ class Layer:
     value_width: int
     window: int  # tokens that it attends to; 0 for all
     state_bytes: int  # recurrent state for each sequence
-    activations: int  # the most floats alive at once for each token, besides the residual stream
+    # The most floats alive at once for each token, besides the residual stream:
+    mixing_activations: int  # in attention or the recurrent step
+    ffn_activations: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, for the planner's caches
 class Shape:
     layers: tuple[Layer, ...]
     draft_layers: tuple[Layer, ...]  # MTP blocks, loaded only when they draft
-    input_bytes: int  # the embeddings
-    output_bytes: int
+    input_bytes: int  # the embeddings, which always stay in RAM
+    output: tuple[Tensor, ...] = field(repr=False)
+    tied_bytes: int  # embeddings that are the output matrix too, and so are copied to its GPU
     largest_tensor: int
     width: int
     heads: int
@@ -92,7 +95,8 @@ def shape_of(model: Model) -> Shape:
         layers=layers[:main_blocks],
         draft_layers=layers[main_blocks:],
         input_bytes=inputs,
-        output_bytes=sum(tensor.size for tensor in by_block[None]) - inputs,
+        output=tuple(tensor for tensor in by_block[None] if "token_embd" not in tensor.name),
+        tied_bytes=embedding.size if embedding and "output.weight" not in model.tensors else 0,
         largest_tensor=max(tensor.size for tensor in model.tensors.values()),
         width=keys.number("embedding_length"),
         heads=max(keys.number("attention.head_count", index) for index in range(blocks)),
@@ -125,7 +129,8 @@ def _layer(model: Model, keys: _Keys, index: int, tensors: list[Tensor]) -> Laye
     inner, state = keys.number("ssm.inner_size"), keys.number("ssm.state_size")
     convolved = inner + 2 * keys.number("ssm.group_count") * state
     history = max(keys.number("ssm.conv_kernel") - 1, 0) * convolved
-    mixing = 2 * (convolved + inner) if recurrent else 4 * heads * key_width
+    # Queries with their gate, normed and rotated; the result; the keys and values.
+    attending = (5 * heads + 2 * kv_heads) * key_width
     expert_bytes = sum(tensor.size for tensor in tensors if holds_experts(tensor))
     return Layer(
         tensors=tuple(tensors),
@@ -135,7 +140,8 @@ def _layer(model: Model, keys: _Keys, index: int, tensors: list[Tensor]) -> Laye
         value_width=0 if latent else kv_heads * value_width,
         window=_window(model, keys, index),
         state_bytes=4 * (history + state * inner) if recurrent else 0,
-        activations=max(mixing, _feed_forward_activations(keys, index, tensors)),
+        mixing_activations=2 * (convolved + inner) if recurrent else attending,
+        ffn_activations=_feed_forward_activations(keys, index, tensors),
     )
 
 

@@ -1,42 +1,38 @@
-"""Divide a model's weights: the experts go to the pager, and the rest is read in ahead of use."""
+"""Divide a model's weights: the experts in RAM go to the pager, and the rest is read in early."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection
 from contextlib import suppress
 
 from tightfit.model.header import Tensor
-from tightfit.model.model import File, Model, block_of, holds_experts
-from tightfit.model.shape import shape_of
-from tightfit.pager.attach import Stack
-from tightfit.settings import Settings
+from tightfit.model.model import File, Model, holds_experts
+from tightfit.pager.job import Stack
 from tightfit.units import MiB
 
 
-def expert_stacks(model: Model, settings: Settings) -> list[Stack]:
+def expert_stacks(model: Model, paged: Collection[str]) -> list[Stack]:
     return [
-        Stack(tensor.name, str(file.path), tensor.offset, tensor.size // experts, experts)
-        for file, tensor in _loaded(model, settings)
-        if holds_experts(tensor) and (experts := tensor.shape[2])
+        Stack(tensor.name, file.path, tensor.offset, tensor.size // experts, experts)
+        for file in model.shards
+        for tensor in file.header.tensors
+        if tensor.name in paged and holds_experts(tensor) and (experts := tensor.shape[2])
     ]
 
 
-def preload_dense_weights(model: Model, settings: Settings) -> None:
-    """Read them into the OS's cache while the engine starts.
+def preload(model: Model, left_out: Collection[str]) -> None:
+    """Read the other weights into the OS's cache while the engine starts.
 
     With the pager on, the engine maps the file without read-ahead, so it would otherwise fetch
     them a page at a time. The embeddings come last: a token needs only one row of them.
     """
-    dense = [pair for pair in _loaded(model, settings) if not holds_experts(pair[1])]
-    dense.sort(key=lambda pair: "token_embd" in pair[1].name)
-    threading.Thread(target=_read_all, args=(dense,), name="preload", daemon=True).start()
-
-
-def _loaded(model: Model, settings: Settings) -> Iterator[tuple[File, Tensor]]:
-    main_blocks = len(shape_of(model).layers)
-    for file in model.shards:
-        for tensor in file.header.tensors:
-            if settings.draft_tokens or (block_of(tensor) or 0) < main_blocks:
-                yield file, tensor
+    tensors = [
+        (file, tensor)
+        for file in model.shards
+        for tensor in file.header.tensors
+        if tensor.name not in left_out
+    ]
+    tensors.sort(key=lambda pair: "token_embd" in pair[1].name)
+    threading.Thread(target=_read_all, args=(tensors,), name="preload", daemon=True).start()
 
 
 def _read_all(tensors: list[tuple[File, Tensor]]) -> None:

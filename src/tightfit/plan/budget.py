@@ -1,13 +1,17 @@
 """Where the bytes go, for given Settings."""
 
+from collections import Counter
 from dataclasses import replace
 
-from tightfit.model.model import holds_experts
-from tightfit.model.shape import Layer, Shape
-from tightfit.plan.caches import cells, checkpoint_bytes, kv_bytes, state_bytes
-from tightfit.plan.plan import Budget, Tier
+from tightfit.plan.caches import checkpoint_bytes, kv_bytes, state_bytes
+from tightfit.plan.calibration import load_key
+from tightfit.plan.compute import Graph, graph_of
+from tightfit.plan.expert_cache import smallest_expert_cache
+from tightfit.plan.layout import HOST, Layout, layout_of
+from tightfit.plan.plan import RAM, Budget, Tier
+from tightfit.plan.rig import Rig
 from tightfit.settings import Settings
-from tightfit.units import KiB, MiB, round_up
+from tightfit.units import MiB
 
 # Measured: both Python processes with their libraries, and the engine's tables for each word.
 _PROCESSES = 170 * MiB
@@ -17,85 +21,125 @@ _PER_THREAD = 2 * MiB
 _PER_CONTEXT_TOKEN = 256
 # The OS maps a file in runs of pages, so some experts come along at each edge of the dense weights.
 _MAPPED_PER_LAYER = 2 * MiB
+# Allowances, not measurements. Logs show 150 to 230 MiB for a CUDA context; its pools come on top.
+_DRIVER_ON_HOST = 400 * MiB
+_DRIVER_ON_GPU = {"Vulkan": 100 * MiB, "RPC": 0}
+_CUDA_ON_GPU = 300 * MiB
 _VISION_COMPUTE = 512 * MiB
-_SECTOR = 4 * KiB
 
 
-def budget_for(shape: Shape, settings: Settings, capacity: int) -> Budget:
-    layers = loaded_layers(shape, settings)
-    experts = sum(layer.expert_bytes for layer in layers)
-    dense = shape.input_bytes + shape.output_bytes + sum(layer.dense_bytes for layer in layers)
-    ram = Tier(
-        capacity=capacity,
-        weights=dense + (0 if settings.paged else experts),
-        expert_cache=settings.expert_cache,
-        kv=sum(kv_bytes(layer, settings) for layer in shape.layers),
-        state=sum(state_bytes(layer, settings) for layer in shape.layers),
-        compute=compute_bytes(shape, shape.layers, settings),
-        draft=_draft_bytes(shape, settings),
-        vision=shape.projector_bytes + _VISION_COMPUTE if settings.vision else 0,
-        repack=shape.largest_tensor if settings.repack else 0,  # it passes through a buffer
-        checkpoints=checkpoint_bytes(shape, settings) * settings.checkpoints * settings.slots,
-        prompt_cache=settings.prompt_cache,
-        other=_PROCESSES
-        + _PER_VOCABULARY_ENTRY * shape.vocabulary
-        + _PER_THREAD * settings.threads
-        + _PER_CONTEXT_TOKEN * settings.total_context
-        + (_MAPPED_PER_LAYER * len(layers) if settings.paged else 0),
-    )
+def budget_for(rig: Rig, settings: Settings) -> Budget:
+    sizes = _Sizes(rig, settings)
+    ram, on_disk = sizes.corrected(sizes.ram(), RAM), 0
+    experts = sizes.layout.experts[HOST]
     if settings.paged:
-        return Budget(ram, max(experts - settings.expert_cache, 0))
-    if settings.mapped and ram.free < 0:  # the OS pages the experts in and out
-        on_disk = min(-ram.free, max(experts - smallest_expert_cache(shape, settings), 0))
-        return Budget(replace(ram, weights=ram.weights - on_disk), on_disk)
-    return Budget(ram)
+        on_disk = max(experts - settings.expert_cache, 0)
+    elif settings.mmap and ram.free < 0:  # the OS pages the experts in and out
+        on_disk = min(-ram.free, max(experts - smallest_expert_cache(rig.shape, settings), 0))
+        ram = replace(ram, weights=ram.weights - on_disk)
+    return Budget(ram, sizes.gpus(), on_disk, measured=sizes.key in rig.calibration.loads)
 
 
-def loaded_layers(shape: Shape, settings: Settings) -> tuple[Layer, ...]:
-    return shape.layers + (shape.draft_layers if settings.draft_tokens else ())
+def gpu_tiers(rig: Rig, settings: Settings) -> tuple[Tier, ...]:
+    return _Sizes(rig, settings).gpus()
 
 
-def compute_bytes(shape: Shape, layers: tuple[Layer, ...], settings: Settings) -> int:
-    """One batch's activations, the attention masks, and the logits that are asked for."""
-    tokens = min(settings.ubatch, settings.batch, settings.total_context)
-    activations = 4 * (max(layer.activations for layer in layers) + 4 * shape.width)
-    masks = {cells(layer, settings) for layer in layers if layer.key_width}
-    if settings.flash_attention == "off":  # the scores of every head are stored
-        attention = 4 * sum(masks) + 4 * shape.heads * max(masks, default=0)
-    else:
-        attention = 2 * sum(masks)
-    logits = 4 * shape.vocabulary * settings.slots * (1 + settings.draft_tokens)
-    # The kernels' scratch space holds a quantised copy of their input.
-    return tokens * (activations * 5 // 4 + attention) + 2 * logits
+class _Sizes:
+    def __init__(self, rig: Rig, settings: Settings) -> None:
+        self._rig, self._settings, shape = rig, settings, rig.shape
+        self.layout: Layout = layout_of(shape, settings, rig.gpus)
+        self.key = load_key(settings) if rig.calibration.loads else ""
+        self._graph = graph_of(shape, shape.layers, settings, rig.engine)
+        self._kv: Counter[int] = Counter()
+        self._state: Counter[int] = Counter()
+        for layer, device in zip(shape.layers, self.layout.devices, strict=False):
+            if layer.key_width:
+                self._kv[device] += kv_bytes(layer, settings)
+            self._state[device] += state_bytes(layer, settings)
+        on_gpu = rig.gpus and settings.vision_on_gpu
+        local = (index for index, gpu in enumerate(rig.gpus) if not gpu.remote)
+        self._vision_device = next(local, 0) if on_gpu else HOST
 
+    def corrected(self, tier: Tier, device: str) -> Tier:
+        return self._rig.calibration.correct(tier, device, self.key)
 
-def _draft_bytes(shape: Shape, settings: Settings) -> int:
-    if not settings.draft_tokens:
-        return 0
-    own = replace(settings, kv_k="f16", kv_v="f16")
-    kv = sum(kv_bytes(layer, own) for layer in shape.draft_layers)
-    return kv + compute_bytes(shape, shape.draft_layers, own)
+    def gpus(self) -> tuple[Tier, ...]:
+        return tuple(
+            self.corrected(self._gpu(index), gpu.device) for index, gpu in enumerate(self._rig.gpus)
+        )
 
+    def ram(self) -> Tier:
+        rig, settings, shape = self._rig, self._settings, self._rig.shape
+        experts = 0 if settings.paged else self.layout.experts[HOST]
+        return Tier(
+            capacity=rig.ram,
+            weights=shape.input_bytes + self.layout.dense[HOST] + experts,
+            expert_cache=settings.expert_cache,
+            kv=self._kv[HOST],
+            state=self._state[HOST],
+            compute=self._host_compute(self._graph),
+            draft=self._draft(HOST),
+            vision=self._vision(HOST),
+            repack=shape.largest_tensor if settings.repack else 0,  # it passes through a buffer
+            checkpoints=checkpoint_bytes(shape, settings) * settings.checkpoints * settings.slots,
+            prompt_cache=settings.prompt_cache,
+            other=_PROCESSES
+            + _PER_VOCABULARY_ENTRY * shape.vocabulary
+            + _PER_THREAD * settings.threads
+            + _PER_CONTEXT_TOKEN * settings.total_context
+            + self._graph.ffn // 4  # the kernels' quantised copy of their input
+            + 4 * shape.vocabulary * settings.slots * (1 + settings.draft_tokens)  # the logits
+            + (_MAPPED_PER_LAYER * len(shape.layers) if settings.paged else 0)
+            + (_DRIVER_ON_HOST if any(not gpu.remote for gpu in rig.gpus) else 0),
+        )
 
-def smallest_expert_cache(shape: Shape, settings: Settings) -> int:
-    """Room for one token's experts in one layer while those of the next are read."""
-    slots = [
-        [_slot_bytes(tensor.size // tensor.shape[2]) for tensor in stacks]
-        for layer in loaded_layers(shape, settings)
-        if (stacks := list(filter(holds_experts, layer.tensors)))
-    ]
-    one_of_each_size = sum({size for layer in slots for size in layer})
-    return max(one_of_each_size, 2 * shape.experts_used * max(map(sum, slots), default=0))
+    def _gpu(self, index: int) -> Tier:
+        rig, settings, layout = self._rig, self._settings, self.layout
+        gpu = rig.gpus[index]
+        weights = layout.dense[index] + layout.experts[index]
+        # The first card also computes prompts for the layers in RAM, on copies of their weights.
+        helps = index == 0 and settings.op_offload and not gpu.remote
+        vision = self._vision(index)
+        if not (weights or helps or vision or index in layout.devices):
+            return Tier(rig.vram[index])
+        offloaded = len(layout.devices) - layout.devices.count(HOST)
+        return Tier(
+            capacity=rig.vram[index],
+            weights=weights,
+            expert_cache=settings.gpu_expert_cache
+            * layout.devices.count(index)
+            // (offloaded or 1),
+            kv=self._kv[index],
+            state=self._state[index],
+            compute=self._graph.on_device(
+                gpu.backend,
+                weights_copy=layout.largest_on_host if helps else 0,
+                cache_copy=helps and self._kv[HOST] > 0,
+            ),
+            draft=self._draft(index),
+            vision=vision,
+            other=_DRIVER_ON_GPU.get(gpu.backend, _CUDA_ON_GPU),
+        )
 
+    def _host_compute(self, graph: Graph) -> int:
+        gpus, layout = self._rig.gpus, self.layout
+        helped = gpus and self._settings.op_offload and not gpus[0].remote
+        if gpus and (helped or not (layout.dense[HOST] or layout.experts[HOST])):
+            return graph.inputs
+        return graph.on_device("CPU")
 
-def largest_expert_cache(shape: Shape, settings: Settings) -> int:
-    """Room for every expert."""
-    return sum(
-        _slot_bytes(tensor.size // tensor.shape[2]) * tensor.shape[2]
-        for layer in loaded_layers(shape, settings)
-        for tensor in filter(holds_experts, layer.tensors)
-    )
+    def _draft(self, device: int) -> int:
+        """MTP runs in a second context, with an f16 cache and buffers of its own."""
+        rig, shape = self._rig, self._rig.shape
+        if not self._settings.draft_tokens:
+            return 0
+        own = replace(self._settings, kv_k="f16", kv_v="f16")
+        graph = graph_of(shape, shape.draft_layers, own, rig.engine)
+        if device != self.layout.devices[len(shape.layers)]:
+            return graph.inputs if device == HOST else 0
+        kv = sum(kv_bytes(layer, own) for layer in shape.draft_layers)
+        return kv + graph.on_device("CPU" if device == HOST else rig.gpus[device].backend)
 
-
-def _slot_bytes(matrix_bytes: int) -> int:
-    return round_up(matrix_bytes, _SECTOR) + _SECTOR
+    def _vision(self, device: int) -> int:
+        runs_here = self._settings.vision and device == self._vision_device
+        return self._rig.shape.projector_bytes + _VISION_COMPUTE if runs_here else 0

@@ -1,5 +1,7 @@
 """The sizes of the KV cache and the recurrent state, by the engine's own rules."""
 
+from functools import cache
+
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from tightfit.model.shape import Layer, Shape
@@ -13,6 +15,7 @@ def block_values(kv_type: str) -> int:
     return GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]][0]
 
 
+@cache
 def _row_bytes(width: int, kv_type: str) -> int:
     values, size = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]
     return round_up(width, values) // values * size

@@ -1,48 +1,94 @@
-"""What a plan can give up in order to fit, the cheapest first."""
+"""What a plan can give up in order to fit, and what would win it back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.model.shape import Shape
+from tightfit.plan.budget import budget_for
+from tightfit.plan.placement import Placer
+from tightfit.plan.plan import Concession
+from tightfit.plan.vram import with_all_dense_layers, with_everything
 from tightfit.plan.wishes import cache_type_obstacle
 from tightfit.settings import Settings
+from tightfit.units import format_size
 
 
 @dataclass(frozen=True)
 class Sacrifice:
     code: str
     steps: tuple[Mapping[str, Any], ...]  # ever more frugal values for the same settings
-    describe: Callable[[Settings, Settings], str]  # of what was wished and what is planned
+    describe: Callable[[Settings, Settings], str]  # the better settings, and those planned
 
     @property
     def names(self) -> set[str]:
         return set(self.steps[0])
 
-    def undo(self, settings: Settings, wished: Settings) -> Settings:
-        return replace(settings, **{name: getattr(wished, name) for name in self.names})
-
-    def options(self, shape: Shape, settings: Settings) -> list[Settings]:
-        changed = (replace(settings, **step) for step in self.steps)
+    def options(self, shape: Shape, settings: Settings, wished: Settings) -> list[Settings]:
+        """`settings` with the wished values, and then with each step that the model allows."""
+        steps = [{name: getattr(wished, name) for name in self.names}, *self.steps]
+        changed = (replace(settings, **step) for step in steps)
         return [option for option in changed if not cache_type_obstacle(shape, option)]
 
 
+DRAFTS = Sacrifice(
+    "drafts", ({"spec_type": "none", "draft_tokens": 0},), lambda *_: "MTP drafts are off."
+)
 KV_TYPE = Sacrifice(
     "kv-type",
     tuple({"kv_k": kind, "kv_v": kind} for kind in ("q8_0", "q4_0")),
-    lambda wished, got: f"The KV cache is {got.kv_k} instead of {wished.kv_k}.",
+    lambda better, got: f"The KV cache is {got.kv_k} instead of {better.kv_k}.",
 )
+# The cheapest first. Dense layers on the GPU come after all of these, and the context last.
 SACRIFICES = (
     Sacrifice(
         "ubatch",
         ({"ubatch": 256}, {"ubatch": 128}),
-        lambda wished, got: f"Prompts are read {got.ubatch} tokens at a time, not {wished.ubatch}.",
+        lambda better, got: f"Prompts are read {got.ubatch} tokens at a time, not {better.ubatch}.",
     ),
     Sacrifice(
         "checkpoints",
         ({"checkpoints": 1},),
         lambda *_: "Only one checkpoint is kept, so an edited conversation is read again.",
     ),
-    Sacrifice("vision", ({"vision": False},), lambda *_: "The model cannot see images."),
+    Sacrifice(
+        "vision-on-cpu", ({"vision_on_gpu": False},), lambda *_: "Images are read on the CPU."
+    ),
+    DRAFTS,
     KV_TYPE,
+    Sacrifice("vision", ({"vision": False},), lambda *_: "The model cannot see images."),
 )
+
+
+def list_concessions(placer: Placer, chosen: Settings, wished: Settings) -> Iterator[Concession]:
+    for sacrifice in SACRIFICES:
+        options = sacrifice.options(placer.rig.shape, chosen, wished)
+        if position := options.index(chosen):
+            better = options[position - 1 if sacrifice is KV_TYPE else 0]
+            yield Concession(
+                sacrifice.code, sacrifice.describe(better, chosen), *_needs(placer, better)
+            )
+    if spilled := placer.dense_spilled(chosen):
+        message = f"{format_size(spilled)} of dense weights are computed on the CPU."
+        yield Concession("dense-on-cpu", message, *_needs(placer, chosen))
+    if chosen.context < wished.context:
+        yield Concession(
+            "context",
+            f"The context is {chosen.context:,} tokens instead of {wished.context:,}.",
+            *_needs(placer, replace(chosen, context=wished.context)),
+        )
+
+
+def _needs(placer: Placer, better: Settings) -> tuple[str, int]:
+    """The tier that keeps the plan from `better`, and by how much."""
+    rig, budget = placer.rig, placer.budget(better)
+    if budget.ram_shortfall:
+        return "ram", budget.ram_shortfall
+    if not rig.gpus:
+        return "ram", budget.experts_on_disk
+    if missing := budget_for(rig, with_all_dense_layers(rig, better, placer.pinned)).vram_shortfall:
+        return "vram", missing
+    # It would fit, but was traded for weights: it returns when it displaces none.
+    if budget.experts_on_disk and better.draft_tokens:
+        return "ram", budget.experts_on_disk
+    return "vram", budget_for(rig, with_everything(rig, better, placer.pinned)).vram_shortfall

@@ -10,10 +10,15 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "fits": plan.fits,
         "settings": asdict(plan.settings),
-        "gpus": [],
+        "gpus": [asdict(tier) for tier in plan.budget.gpus],
         "ram": asdict(plan.budget.ram),
         "disk": {"experts": plan.budget.experts_on_disk},
         "concessions": [asdict(concession) for concession in plan.concessions],
+        "devices": [{"device": gpu.device, "name": gpu.name} for gpu in plan.machine.gpus],
+        "measured": plan.budget.measured,
+        "longest_context": plan.longest_context,
+        "estimated_decode_tps": asdict(plan.speed) if plan.speed else None,
         "notices": list(plan.notices),
         "problem": plan.problem,
+        "nearest": list(plan.nearest),
     }

@@ -1,41 +1,56 @@
 """What a plan has to tell the user, beyond its figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
-from tightfit.plan.plan import Budget, Capabilities
-from tightfit.settings import Goal, Settings
+from tightfit.plan.plan import Capabilities, Plan
+from tightfit.settings import KNOBS, Goal, spell
 from tightfit.units import MiB, format_size
 
 _SLOW_DISK = 300e6
 
 
-def explain_shortfall(
-    closest: Settings, budget: Budget, machine: Machine, goal: Goal, longest: int | None
-) -> str:
-    ram = budget.ram
+def explain_shortfall(plan: Plan, goal: Goal) -> str:
+    budget, settings = plan.budget, plan.settings
+    lines = []
+    for device, tier in plan.tiers.items():
+        if tier.free < 0:
+            where = "RAM" if tier is budget.ram else f"VRAM on {device}"
+            lines.append(
+                f"With {settings.context:,} tokens of context, this needs {format_size(tier.used)} "
+                f"of {where}: {-(tier.free // MiB):,} MiB more than the "
+                f"{format_size(tier.capacity)} it may use. Of that, {format_size(tier.weights)} "
+                f"are weights that must stay there, and {format_size(tier.kv)} the KV cache at "
+                f"{settings.kv_k}."
+            )
+    if plan.nearest:
+        lines.append(f"It fits with {'; or with '.join(map(_flags, plan.nearest))}.")
     ways = []
-    if longest:
-        ways.append(f"use --context {longest}, the longest that fits")
-    if "expert_cache" in goal.pinned:
-        ways.append("leave out --expert-cache")
-    if goal.pinned.get("repack"):
-        ways.append("leave out --repack")
-    if goal.ram == ram.capacity:
-        ways.append(f"raise --ram to {-(-ram.used // MiB)}M")
-    else:
-        ways.append(_more_ram(machine))
-    if not longest:
+    if budget.ram_shortfall:
+        limited = goal.ram == budget.ram.capacity
+        needed = -(-budget.ram.used // MiB)
+        ways.append(f"raise --ram to {needed}M" if limited else _more_ram(plan.machine))
+    if budget.vram_shortfall:
+        ways.append("raise --vram" if goal.vram else "close programs that use the GPU")
+    if not plan.nearest:
         ways.append("use a smaller model or quantisation")
-    advice = "; or ".join(ways)
-    return (
-        f"With {closest.context:,} tokens of context, this needs {format_size(ram.used)} of RAM, "
-        f"{format_size(budget.shortfall)} more than the {format_size(ram.capacity)} it may use. "
-        f"Of that, {format_size(ram.weights)} are weights that must stay in RAM, and "
-        f"{format_size(ram.kv)} the KV cache at {closest.kv_k}.\n"
-        f"{advice[0].upper()}{advice[1:]}."
-    )
+    lines.append(f"{'Or' if plan.nearest else 'To make it fit,'} {', or '.join(ways)}.")
+    return "\n".join(lines)
+
+
+def _flags(change: Mapping[str, Any]) -> str:
+    words = []
+    for name, value in change.items():
+        knob = KNOBS[name]
+        if isinstance(value, bool):
+            words.append((knob.flags if value else knob.off_flags)[-1])
+        elif name in ("expert_cache", "tensor_overrides", "tensor_split"):
+            words.append(f"no {knob.flags[-1]}")
+        else:
+            words.append(f"{knob.flags[-1]} {spell(name, value)}")
+    return " ".join(words)
 
 
 def _more_ram(machine: Machine) -> str:
@@ -46,21 +61,22 @@ def _more_ram(machine: Machine) -> str:
     return "close other programs"
 
 
-def notices(
-    shape: Shape,
-    settings: Settings,
-    budget: Budget,
-    machine: Machine,
-    goal: Goal,
-    engine: Capabilities,
-) -> Iterator[str]:
-    if not shape.known:
-        yield "tightfit does not know this architecture, so its cache sizes may be off."
+def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Iterator[str]:
+    settings, budget = plan.settings, plan.budget
+    if not shape.known and not budget.measured:
+        yield (
+            "tightfit does not know this architecture, so its cache sizes may be off. "
+            "`tightfit plan --check` asks the engine."
+        )
     if goal.ram and goal.ram > budget.ram.capacity:
         yield (
             f"--ram allows {format_size(goal.ram)}, but only {format_size(budget.ram.capacity)} "
             "can be spared now, so the plan uses that."
         )
+    if not budget.gpus and (settings.gpu_layers or goal.vram):
+        yield "The engine has no GPU to use, so everything runs on the CPU."
+    if budget.gpus and settings.kv_k != settings.kv_v:
+        yield "With unequal K and V types, most GPU builds compute attention on the CPU."
     if settings.context > shape.trained_context:
         yield (
             f"The model was trained for {shape.trained_context:,} tokens. YaRN stretches that to "
@@ -75,15 +91,18 @@ def notices(
     if engine.no_pager and wants_pager:
         yield f"Running on plain mmap, without the pager: {engine.no_pager}."
     if budget.experts_on_disk:
-        yield from _disk_notices(settings, machine, goal)
+        yield from _disk_notices(plan, goal)
 
 
-def _disk_notices(settings: Settings, machine: Machine, goal: Goal) -> Iterator[str]:
-    if not settings.paged:
-        yield "Without the pager the OS pages the experts, several times slower." + (
-            " It also caches as much of the file as it likes, beyond --ram." if goal.ram else ""
-        )
-    disk = machine.disk
+def _disk_notices(plan: Plan, goal: Goal) -> Iterator[str]:
+    beyond = " It also caches as much of the file as it likes, beyond --ram." if goal.ram else ""
+    if not plan.settings.paged:
+        yield f"Without the pager the OS pages the experts, several times slower.{beyond}"
+    elif plan.budget.gpus and plan.settings.op_offload:
+        yield f"With --op-offload the OS pages the experts for prompts, slowly.{beyond}"
+    elif plan.budget.gpus:
+        yield "With the pager on, the CPU computes the paged experts for prompts too."
+    disk = plan.machine.disk
     if disk.remote:
         yield (
             f"Experts are read all the time, and the model is on a slow kind of file system "

@@ -1,43 +1,107 @@
 """Put the weights in the fastest memory that the caches and buffers leave free."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tightfit.model.shape import Shape
-from tightfit.plan.budget import budget_for, smallest_expert_cache
+from tightfit.plan.budget import budget_for
+from tightfit.plan.expert_cache import smallest_expert_cache
+from tightfit.plan.layout import HOST, layout_of, loaded_layers
 from tightfit.plan.plan import Budget
+from tightfit.plan.rig import Rig
+from tightfit.plan.vram import fill_gpus, with_all_dense_layers
 from tightfit.settings import Settings
 from tightfit.units import MiB
 
+# The GPU expert cache has to hold this many tokens' experts to be worth more than whole layers.
+_TOKENS_CACHED = 2
 
-@dataclass(frozen=True)
+
 class Placer:
-    shape: Shape
-    ram: int
-    pinned: frozenset[str]
-    can_page: bool
+    """Takes settings whose placement is still open, and fills it in."""
 
-    def budget(self, settings: Settings) -> Budget:
-        return budget_for(self.shape, settings, self.ram)
-
-    def placed_budget(self, settings: Settings) -> Budget:
-        return self.budget(self.place(settings))
-
-    def fits(self, settings: Settings) -> bool:
-        return not self.placed_budget(settings).shortfall
+    def __init__(self, rig: Rig, pinned: frozenset[str], can_page: bool) -> None:
+        self.rig, self.pinned, self._can_page = rig, pinned, can_page
+        self._placed: dict[Settings, tuple[Settings, Budget]] = {}
 
     def place(self, settings: Settings) -> Settings:
         """If nothing fits, the placement that comes closest."""
-        if settings.paged or self._resident(settings):
+        return self._remembered(settings)[0]
+
+    def budget(self, settings: Settings) -> Budget:
+        return self._remembered(settings)[1]
+
+    def fits(self, settings: Settings) -> bool:
+        return self.budget(settings).fits
+
+    def dense_spilled(self, settings: Settings) -> int:
+        """Dense bytes that are in RAM only for want of VRAM."""
+        if not self.rig.gpus:
+            return 0
+        unspilled = with_all_dense_layers(self.rig, settings, self.pinned)
+        placed, least = (
+            layout_of(self.rig.shape, each, self.rig.gpus).dense[HOST]
+            for each in (self.place(settings), unspilled)
+        )
+        return placed - least
+
+    def displaced(self, settings: Settings) -> int:
+        """Bytes of weights that are not in the machine's fastest memory."""
+        if not self.rig.gpus:
+            return self.budget(settings).experts_on_disk
+        layout = layout_of(self.rig.shape, self.place(settings), self.rig.gpus)
+        return layout.dense[HOST] + layout.experts[HOST]
+
+    def prefer_gpu_expert_cache(self, settings: Settings) -> Settings:
+        """`settings` placed; on an engine that has it, with a cache in place of expert layers."""
+        rig, placed = self.rig, self.place(settings)
+        if not (
+            rig.engine.gpu_expert_cache
+            and [gpu.remote for gpu in rig.gpus] == [False]
+            and placed.cpu_moe_layers
+            and not self.pinned & {"cpu_moe_layers", "gpu_expert_cache", "tensor_overrides"}
+            and not self.dense_spilled(settings)
+        ):
+            return placed
+        layers = loaded_layers(rig.shape, settings)
+        emptied = replace(placed, cpu_moe_layers=len(layers))
+        cache = budget_for(rig, emptied).gpus[0].free // MiB * MiB
+        per_token = sum(layer.expert_bytes for layer in layers) * rig.shape.experts_used
+        cached = replace(emptied, gpu_expert_cache=cache)
+        worth_it = cache * rig.shape.experts >= _TOKENS_CACHED * per_token
+        return cached if worth_it and not placed.mmap and budget_for(rig, cached).fits else placed
+
+    def _remembered(self, settings: Settings) -> tuple[Settings, Budget]:
+        if settings not in self._placed:
+            placed = self._in_ram(self._on_gpus(settings))
+            if (
+                self.rig.gpus
+                and placed.paged
+                and placed.op_offload
+                and "op_offload" not in self.pinned
+            ):
+                # The engine would copy experts to the GPU from the file, around the pager.
+                placed = self._in_ram(self._on_gpus(replace(settings, op_offload=False)))
+            self._placed[settings] = placed, budget_for(self.rig, placed)
+        return self._placed[settings]
+
+    def _on_gpus(self, settings: Settings) -> Settings:
+        return fill_gpus(self.rig, settings, self.pinned) if self.rig.gpus else settings
+
+    def _in_ram(self, settings: Settings) -> Settings:
+        """Weights that are repacked or uploaded are not mapped, which would hold them twice."""
+        if settings.paged:
+            return replace(settings, mmap=True)
+        if settings.repack and ("repack" in self.pinned or self._resident(settings)):
             return settings
-        if settings.repack and "repack" in self.pinned:
-            return settings
-        mapped = replace(settings, repack=False)
-        smallest = smallest_expert_cache(self.shape, settings)
-        if self._resident(mapped) or not (smallest and self.can_page):
-            return mapped
-        spare = self.budget(replace(mapped, expert_cache=smallest)).ram.free
-        return replace(mapped, expert_cache=smallest + max(spare, 0) // MiB * MiB)
+        plain = replace(settings, repack=False, mmap=not self.rig.gpus)
+        smallest = smallest_expert_cache(self.rig.shape, settings)
+        if not smallest or self._resident(plain):
+            return plain
+        if not self._can_page or settings.gpu_expert_cache:
+            return replace(plain, mmap=True)
+        paged = replace(plain, mmap=True, expert_cache=smallest)
+        spare = budget_for(self.rig, paged).ram.free
+        return replace(paged, expert_cache=smallest + max(spare, 0) // MiB * MiB)
 
     def _resident(self, settings: Settings) -> bool:
-        budget = self.budget(settings)
-        return not budget.shortfall and not budget.experts_on_disk
+        budget = budget_for(self.rig, settings)
+        return not budget.ram_shortfall and not budget.experts_on_disk

@@ -1,20 +1,32 @@
 """What the planner takes and gives."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
+from tightfit.machine.machine import Machine
 from tightfit.settings import Settings
+
+RAM = "RAM"  # its name among the devices
+# From this build on, llama.cpp reserves logits only for the tokens that need them, builds the mask
+# in f16, and reserves CUDA's attention scratch up front instead of taking it during a prompt.
+LEAN_BUILD = 9501
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What an engine can do."""
+    """What an engine can do. The defaults describe a current llama.cpp."""
 
     no_pager: str | None = None  # why it cannot take the pager
+    lean_buffers: bool = True  # from LEAN_BUILD on
+    mtp: bool = True
+    gpu_expert_cache: bool = False
+    rpc: bool = False
 
 
 @dataclass(frozen=True)
 class Tier:
-    """One kind of memory, in bytes. The parts after `capacity` do not overlap."""
+    """One device's memory, in bytes. The parts after `capacity` do not overlap."""
 
     capacity: int
     weights: int = 0
@@ -31,7 +43,7 @@ class Tier:
 
     @property
     def parts(self) -> dict[str, int]:
-        return {part.name: getattr(self, part.name) for part in fields(self)[1:]}
+        return {name: getattr(self, name) for name in _PARTS}
 
     @property
     def used(self) -> int:
@@ -42,14 +54,27 @@ class Tier:
         return self.capacity - self.used
 
 
+_PARTS = [part.name for part in fields(Tier)[1:]]
+
+
 @dataclass(frozen=True)
 class Budget:
     ram: Tier
+    gpus: tuple[Tier, ...] = ()
     experts_on_disk: int = 0
+    measured: bool = False  # the caches and buffers are those of an earlier load
 
     @property
-    def shortfall(self) -> int:
+    def ram_shortfall(self) -> int:
         return max(-self.ram.free, 0)
+
+    @property
+    def vram_shortfall(self) -> int:
+        return sum(max(-gpu.free, 0) for gpu in self.gpus)
+
+    @property
+    def fits(self) -> bool:
+        return not (self.ram_shortfall or self.vram_shortfall)
 
 
 @dataclass(frozen=True)
@@ -58,18 +83,37 @@ class Concession:
 
     code: str
     message: str
-    tier: str
+    tier: str  # "ram" or "vram"
     needs: int  # the bytes in that tier that would win it back
 
 
 @dataclass(frozen=True)
+class Speed:
+    """Decoding, in tokens per second, estimated from bandwidths."""
+
+    at_start: float
+    at_full_context: float
+    assumed: tuple[str, ...]  # the bandwidths that were not known
+
+
+@dataclass(frozen=True)
 class Plan:
+    machine: Machine
     settings: Settings
     budget: Budget
     concessions: tuple[Concession, ...] = ()
     notices: tuple[str, ...] = ()
+    speed: Speed | None = None
+    longest_context: int = 0  # with every concession, up to the trained one
     problem: str | None = None  # why it does not fit, and the way out
+    nearest: tuple[Mapping[str, Any], ...] = field(default=())  # changes to pins that would fit
 
     @property
     def fits(self) -> bool:
         return self.problem is None
+
+    @property
+    def tiers(self) -> dict[str, Tier]:
+        """By the engine's name for each GPU, and then RAM."""
+        devices = (gpu.device for gpu in self.machine.gpus)
+        return {**dict(zip(devices, self.budget.gpus, strict=True)), RAM: self.budget.ram}

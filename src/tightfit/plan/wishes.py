@@ -6,18 +6,22 @@ from dataclasses import replace
 from tightfit.errors import BadInput
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
-from tightfit.plan.budget import smallest_expert_cache
 from tightfit.plan.caches import CELL_STEP, block_values
+from tightfit.plan.expert_cache import smallest_expert_cache
+from tightfit.plan.plan import Capabilities
 from tightfit.settings import Goal, Settings
 from tightfit.units import MiB, format_size, round_up
 
 _DRAFT_TOKENS = 2
 
 
-def wished_settings(shape: Shape, machine: Machine, goal: Goal) -> Settings:
+def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) -> Settings:
     """The defaults with the user's pins on top. Raises BadInput where the pins contradict."""
     defaults = Settings(threads=machine.cores, vision=shape.projector_bytes > 0)
+    if shape.draft_layers and engine.mtp:
+        defaults = replace(defaults, spec_type="draft-mtp")
     settings = replace(defaults, **goal.pinned)
+    _check_devices(settings, machine)
     for decide in (_context, _rope, _cache_types, _drafts, _pager):
         settings = decide(shape, settings, goal)
     return settings
@@ -45,6 +49,22 @@ def cache_type_obstacle(shape: Shape, settings: Settings) -> str | None:
                     f"{block_values(kv_type)} do not divide. Leave out -ctk and -ctv."
                 )
     return None
+
+
+def _check_devices(settings: Settings, machine: Machine) -> None:
+    devices = [gpu.device for gpu in machine.gpus]
+    for _, buffer in settings.tensor_overrides:
+        if buffer not in ("CPU", *devices):
+            raise BadInput(
+                f"-ot names {buffer!r}, which is not here. Use {' or '.join(['CPU', *devices])}."
+            )
+    if devices and (len(settings.tensor_split) > len(devices)):
+        raise BadInput(
+            f"-ts has {len(settings.tensor_split)} shares for {', '.join(devices)}. "
+            "Give one for each GPU, or leave it out."
+        )
+    if settings.gpu_expert_cache and not devices:
+        raise BadInput("--moe-cache-mib needs a GPU that the engine can use. Leave it out.")
 
 
 def _context(shape: Shape, settings: Settings, goal: Goal) -> Settings:
@@ -123,6 +143,8 @@ def _pager(shape: Shape, settings: Settings, goal: Goal) -> Settings:
         return settings
     if not goal.pager:
         raise BadInput("--expert-cache turns the pager on and --no-pager off. Give only one.")
+    if settings.gpu_expert_cache:
+        raise BadInput("--moe-cache-mib reads experts around the pager. Give only one of the two.")
     if goal.pinned.get("repack"):
         raise BadInput("The pager reads experts as they are in the file. Leave out --repack.")
     smallest = smallest_expert_cache(shape, settings)

@@ -1,41 +1,90 @@
-"""A plan in words."""
+"""A plan in words: briefly at a start, and in full for `tightfit plan`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tightfit.plan.plan import Plan, Tier
-from tightfit.settings import Settings
+import click
+
+from tightfit.plan.plan import RAM, Plan, Tier
+from tightfit.runtime.check import Comparison
 from tightfit.units import MiB, format_size
 
-PART_NAMES = {
-    "weights": "weights",
-    "expert_cache": "expert cache",
-    "kv": "KV cache",
-    "state": "recurrent state",
-    "compute": "compute buffers",
-    "draft": "draft context",
-    "vision": "vision",
-    "repack": "repacking",
-    "checkpoints": "checkpoints",
-    "prompt_cache": "prompt cache",
-    "other": "other",
+# A mark of its own for each part keeps the bar readable without colour.
+_PARTS = {
+    "weights": ("weights", "█", "blue"),
+    "expert_cache": ("expert cache", "▓", "green"),
+    "kv": ("KV cache", "▒", "yellow"),
+    "state": ("recurrent state", "=", "yellow"),
+    "compute": ("compute buffers", "░", "magenta"),
+    "draft": ("draft context", "+", "cyan"),
+    "vision": ("vision", "o", "cyan"),
+    "repack": ("repacking", "%", "blue"),
+    "checkpoints": ("checkpoints", "*", "green"),
+    "prompt_cache": ("prompt cache", "~", "green"),
+    "other": ("other", "#", "white"),
 }
+_BAR_WIDTH = 60
 
 
 def plan_lines(name: str, plan: Plan) -> Iterator[str]:
-    yield f"{name}: {describe_settings(plan.settings)}"
-    yield _tier_line("RAM", plan.budget.ram)
+    yield f"{name}: {_describe_settings(plan)}"
+    for device, tier in plan.tiers.items():
+        parts = (
+            f"{_PARTS[part][0]} {format_size(size)}" for part, size in tier.parts.items() if size
+        )
+        yield f"  {device:<5} {_fill(tier)}, estimated: {', '.join(parts) or 'unused'}"
     if on_disk := plan.budget.experts_on_disk:
         yield f"  Disk  {format_size(on_disk)} of experts, read as needed"
-    yield from remarks(plan)
+    yield from _remarks(plan)
 
 
-def describe_settings(settings: Settings) -> str:
+def plan_page(name: str, plan: Plan) -> Iterator[str]:
+    yield click.style(f"{name} on {plan.machine.name}", bold=True)
+    yield _describe_settings(plan)
+    titles = {gpu.device: f"{gpu.device} ({gpu.name})" for gpu in plan.machine.gpus}
+    for device, tier in plan.tiers.items():
+        over = f", {format_size(-tier.free)} too much" if tier.free < 0 else ""
+        yield f"\n{click.style(titles.get(device, RAM), bold=True)}: {_fill(tier)}{over}"
+        yield from _tier_table(tier)
+    yield from _disk_table(plan)
+    yield ""
+    yield (
+        "KV cache, state and compute buffers are as measured at a load; the rest is estimated."
+        if plan.budget.measured
+        else "Weights are summed from the file; the other sizes are estimates."
+    )
+    if plan.longest_context:
+        yield f"Longest context that fits, with every concession: {plan.longest_context:,} tokens."
+    if speed := plan.speed:
+        assumed = f" (assumed for {', '.join(speed.assumed)})" if speed.assumed else ""
+        yield (
+            f"Speed, an estimate from bandwidth{assumed}: about {_rounded(speed.at_start)} "
+            f"tokens/s, and at most {_rounded(speed.at_full_context)} with the context full."
+        )
+    if remarks := list(_remarks(plan)):
+        yield from ("", *remarks)
+
+
+def check_table(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    yield f"\n{'MiB':<18}{'planned':>10}{'engine':>10}"
+    for row in comparisons:
+        label, verdict = f"{row.device} {row.part}", "  too low" if row.too_low else ""
+        yield f"{label:<18}{row.planned / MiB:>10,.0f}{row.engine / MiB:>10,.0f}{verdict}"
+
+
+def _describe_settings(plan: Plan) -> str:
+    settings = plan.settings
     kv = settings.kv_k if settings.kv_k == settings.kv_v else f"{settings.kv_k}/{settings.kv_v}"
     words = [f"{settings.context:,} tokens of context", f"{kv} KV cache"]
     if settings.slots > 1:
         words[0] += (
             f" {'shared by' if settings.kv_unified else 'in each of'} {settings.slots} slots"
         )
+    if plan.machine.gpus:
+        words.append(f"-ngl {settings.gpu_layers}")
+        kept_back = {"experts": settings.cpu_moe_layers, "FFNs": settings.cpu_ffn_layers}
+        words += [
+            f"{what} of {count} layers on the CPU" for what, count in kept_back.items() if count
+        ]
     words.append(f"{settings.threads} thread{'s' * (settings.threads > 1)}")
     if settings.spec_type != "none":
         words.append(f"drafts by {settings.spec_type.removeprefix('draft-')}")
@@ -43,17 +92,43 @@ def describe_settings(settings: Settings) -> str:
     return ", ".join(words)
 
 
-def remarks(plan: Plan) -> Iterator[str]:
+def _remarks(plan: Plan) -> Iterator[str]:
     for concession in plan.concessions:
         needs = -(-concession.needs // MiB)
         yield f"{concession.message} {needs:,} MiB more {concession.tier.upper()} would undo that."
     yield from plan.notices
 
 
-def _tier_line(name: str, tier: Tier) -> str:
-    parts = ", ".join(
-        f"{PART_NAMES[part]} {format_size(size)}" for part, size in tier.parts.items() if size
+def _fill(tier: Tier) -> str:
+    return f"{format_size(tier.used)} of {format_size(tier.capacity)}"
+
+
+def _tier_table(tier: Tier) -> Iterator[str]:
+    rows = [(*_PARTS[part], size) for part, size in tier.parts.items() if size]
+    yield from _table([*rows, ("free", "·", "bright_black", max(tier.free, 0))])
+
+
+def _disk_table(plan: Plan) -> Iterator[str]:
+    on_disk, cached = plan.budget.experts_on_disk, plan.budget.ram.expert_cache
+    yield f"\n{click.style('Disk', bold=True)}: " + (
+        f"{format_size(on_disk)} of experts, read as needed" if on_disk else "nothing is paged"
     )
-    return (
-        f"  {name:<5} {format_size(tier.used)} of {format_size(tier.capacity)}, estimated: {parts}"
-    )
+    if on_disk:
+        yield from _table(
+            [("cold experts", "█", "red", on_disk), ("also in RAM", "▓", "green", cached)]
+        )
+
+
+def _table(rows: Sequence[tuple[str, str, str, int]]) -> Iterator[str]:
+    """A stacked bar, and its legend with the sizes."""
+    total, bar, done = sum(row[3] for row in rows) or 1, "", 0
+    for _, mark, colour, size in rows:
+        width = round((done + size) * _BAR_WIDTH / total) - round(done * _BAR_WIDTH / total)
+        bar, done = bar + click.style(mark * width, fg=colour), done + size
+    yield f"  {bar}"
+    for label, mark, colour, size in rows:
+        yield f"  {click.style(mark, fg=colour)} {label:<16}{size / MiB:>8,.0f} MiB"
+
+
+def _rounded(speed: float) -> str:
+    return f"{float(f'{speed:.2g}'):,g}"

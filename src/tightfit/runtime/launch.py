@@ -1,22 +1,24 @@
-"""Probe, plan and start an engine, planning again when the start teaches us something."""
+"""Plan and start an engine, planning again when a failed start teaches us something."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tightfit.engine.embedded import EmbeddedDriver
+from tightfit.engine.buffers import allocated
+from tightfit.engine.driver import Launch
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import Engine
 from tightfit.errors import DoesNotFit, EngineError
-from tightfit.machine.probe import probe
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
-from tightfit.pager.weights import preload_dense_weights
-from tightfit.plan.caches import block_values
+from tightfit.pager.job import PagerJob
+from tightfit.pager.weights import expert_stacks, preload
+from tightfit.plan.budget import budget_for
+from tightfit.plan.layout import experts_on_host, never_loaded
 from tightfit.plan.plan import Plan
-from tightfit.plan.planner import make_plan
+from tightfit.plan.rig import Rig
+from tightfit.runtime.recovery import Attempt, recover
+from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
-
-_NO_ROTATION = {"LLAMA_ATTN_ROT_DISABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Running:
     model: Model
     alias: str
     plan: Plan
+    engine_name: str
     engine: Engine
 
 
@@ -36,56 +39,71 @@ class Listener:
     engine_log: Callable[[str], None] | None = None
 
 
-def plan_here(model: Model, goal: Goal) -> Plan:
-    return make_plan(shape_of(model), probe(model.path), goal, EmbeddedDriver().capabilities())
-
-
 def launch(
-    model: Model, goal: Goal, listener: Listener | None = None, alias: str | None = None
+    survey: Survey, goal: Goal, listener: Listener | None = None, alias: str | None = None
 ) -> Running:
     """The caller stops the result's engine; it also dies with this process."""
-    listener, alias = listener or Listener(), alias or model.name
-    driver, shape, machine = EmbeddedDriver(), shape_of(model), probe(model.path)
-    capabilities = driver.capabilities()
-    environment: dict[str, str] = {}
-    announced = None
-    while True:  # each retry rules out its own cause, so this ends
-        plan = make_plan(shape, machine, goal, capabilities)
+    listener, alias = listener or Listener(), alias or survey.model.name
+    attempt, announced = Attempt(survey, goal, survey.plan(goal)), None
+    while True:  # recover() gives up after a bounded number of tries
+        plan = attempt.plan
         if plan.problem:
-            raise DoesNotFit(plan.problem)
-        if plan != announced:
+            raise DoesNotFit("\n".join((plan.problem, *plan.notices)))
+        if plan is not announced:
             listener.planned(announced := plan)
-        if plan.settings.paged:
-            preload_dense_weights(model, plan.settings)
         engine = Engine(listener.engine_log)
         try:
-            driver.start(engine, model, plan.settings, alias, environment)
+            _start(engine, attempt, alias)
         except EngineFailure as failure:
-            if failure.code == "pager-unavailable":
-                capabilities = replace(capabilities, no_pager=failure.evidence.split(": ", 2)[2])
-            elif failure.code == "engine-aborted" and _quantised(plan) and not environment:
-                listener.notice(
-                    "The engine aborts on this model when it rotates a quantised KV cache. "
-                    "Starting it without the rotation, which is a little less precise."
-                )
-                environment = _NO_ROTATION
-            else:
-                raise
+            engine.stop()
+            attempt = recover(attempt, failure, list(engine.log), listener.notice)
+        except BaseException:
+            engine.stop()
+            raise
         else:
-            _check_context(engine, plan)
-            return Running(model, alias, plan, engine)
+            return Running(survey.model, alias, plan, attempt.survey.driver.name, engine)
 
 
-def _quantised(plan: Plan) -> bool:
-    return max(block_values(plan.settings.kv_k), block_values(plan.settings.kv_v)) > 1
+def _start(engine: Engine, attempt: Attempt, alias: str) -> None:
+    survey, plan = attempt.survey, attempt.plan
+    model, settings = survey.model, plan.settings
+    command = survey.driver.command(
+        Launch(model, plan, alias, engine.port, engine.key, survey.setup.rpc)
+    )
+    environment = {**command.environment, **attempt.environment}
+    if settings.paged:
+        shape = shape_of(model)
+        paged = experts_on_host(shape, settings, plan.machine.gpus)
+        engine.take_pager(job := PagerJob(expert_stacks(model, paged), settings.expert_cache))
+        environment |= job.environment
+        preload(model, left_out=paged | never_loaded(shape, settings))
+    engine.start(replace(command, environment=environment))
+    if engine.pager and not engine.pager.attached:
+        evidence = "tightfit: the pager cannot attach: the engine did not load its library"
+        raise EngineFailure("pager-unavailable", evidence, evidence)
+    _check_context(engine, plan)
+    _keep_buffers(engine, survey, plan)
 
 
 def _check_context(engine: Engine, plan: Plan) -> None:
     with engine.client() as client:
         granted = client.get("/props").json()["default_generation_settings"]["n_ctx"]
     if granted < plan.settings.context:
-        engine.stop()
         raise EngineError(
             f"The engine cut the context from {plan.settings.context:,} tokens to {granted:,}. "
             f"Use --context {granted} or less."
         )
+
+
+def _keep_buffers(engine: Engine, survey: Survey, plan: Plan) -> None:
+    measured = allocated(list(engine.log), plan.machine.gpus)
+    if not any(sizes["compute"] for sizes in measured.values()):  # a log that we cannot read
+        return
+    vram = tuple(tier.capacity for tier in plan.budget.gpus)
+    capabilities = survey.description.capabilities
+    rig = Rig(
+        shape_of(survey.model), plan.machine.gpus, plan.budget.ram.capacity, vram, capabilities
+    )
+    estimated = replace(plan, budget=budget_for(rig, plan.settings)).tiers
+    store = survey.measurements
+    store.write(store.read().with_load(plan.settings, estimated, measured))

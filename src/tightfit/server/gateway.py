@@ -54,7 +54,7 @@ class Gateway:
         return {
             "state": "ready" if engine.alive else "stopped",
             "model": {"name": self._running.alias, "path": str(self._running.model.path)},
-            "engine": {"pid": engine.pid},
+            "engine": {"name": self._running.engine_name, "pid": engine.pid},
             "plan": plan_json(self._running.plan),
             "pager": asdict(engine.pager.read()) if engine.pager else None,
         }

@@ -1,5 +1,5 @@
 // What the pager has done so far. It lives in memory shared with the gateway's process, which
-// reads it through the same declaration in counters.py.
+// reads it through the same declaration in job.py.
 #pragma once
 
 #include <atomic>
@@ -8,6 +8,7 @@
 namespace tightfit {
 
 struct Counters {
+    std::atomic<uint64_t> attached{};
     std::atomic<uint64_t> hits{};    // expert matrices that were in the pool when needed
     std::atomic<uint64_t> misses{};  // and those that had to be read
     std::atomic<uint64_t> evictions{};

@@ -19,18 +19,17 @@ constexpr size_t kMostTokensPerBatch = 16;
 
 }  // namespace
 
-Pager::Pager(const TightfitPagerConfig& config, const Layout& layout)
+Pager::Pager(const Job& job, const Layout& layout)
     : layout_(layout),
-      stacks_(open_stacks(config)),
-      cache_(stacks_, config.pool_bytes, static_cast<int>(config.readers), *config.counters) {}
+      stacks_(open_stacks(job)),
+      cache_(stacks_, job.pool_bytes, static_cast<int>(job.readers), *job.counters) {}
 
-std::vector<Stack> Pager::open_stacks(const TightfitPagerConfig& config) {
+std::vector<Stack> Pager::open_stacks(const Job& job) {
     std::vector<Stack> stacks;
-    for (size_t i = 0; i < config.stack_count; ++i) {
-        const TightfitStack& stack = config.stacks[i];
+    for (const Job::Tensor& stack : job.tensors) {
         std::unique_ptr<File>& file = files_[stack.path];
         if (!file) file = std::make_unique<File>(stack.path);
-        stack_by_name_[stack.name] = i;
+        stack_by_name_[stack.name] = stacks.size();
         stacks.push_back({file.get(), stack.offset, stack.matrix_bytes, static_cast<int>(stack.experts)});
     }
     return stacks;

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "api.h"
 #include "cache.h"
+#include "job.h"
 #include "matmul.h"
 #include "proof.h"
 
@@ -17,7 +17,7 @@ namespace tightfit {
 
 class Pager {
 public:
-    Pager(const TightfitPagerConfig&, const Layout&);
+    Pager(const Job&, const Layout&);
 
     // Throws if an expert cannot be read. The graph is left as it was found.
     ggml::Status compute(const ggml::NodeRunner&);
@@ -29,7 +29,7 @@ private:
     };
     using Layer = std::vector<PagedNode>;  // the nodes that follow one router's choice
 
-    std::vector<Stack> open_stacks(const TightfitPagerConfig&);
+    std::vector<Stack> open_stacks(const Job&);
     std::optional<size_t> stack_of(const ggml::Tensor& node) const;
     std::vector<Layer> find_layers(const ggml::Graph&) const;
     ggml::Status compute_layer(const Layer&, const ggml::NodeRunner&);

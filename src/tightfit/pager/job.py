@@ -1,17 +1,33 @@
-"""The pager's counters, in a small file that the engine's process and ours both map."""
+"""The small file that both processes map: the pager's counters, and then what it is to page."""
 
 import ctypes
 import mmap
+import os
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+READERS = 6
 
 
-class RawCounters(ctypes.Structure):
+class Stack(NamedTuple):
+    """One tensor of a model file: the same matrix of every expert of a layer."""
+
+    name: str
+    path: Path
+    offset: int
+    matrix_bytes: int
+    experts: int
+
+
+class _RawCounters(ctypes.Structure):
     """As in native/counters.h."""
 
     _fields_ = (
+        ("attached", ctypes.c_uint64),
         ("hits", ctypes.c_uint64),
         ("misses", ctypes.c_uint64),
         ("evictions", ctypes.c_uint64),
@@ -38,22 +54,33 @@ class Counters:
     last_failure: str | None
 
 
-def map_counters(path: Path) -> RawCounters:
-    with path.open("r+b") as file:
-        return RawCounters.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(RawCounters)))
+class PagerJob:
+    def __init__(self, stacks: Sequence[Stack], pool_bytes: int) -> None:
+        fields = [pool_bytes, READERS, len(stacks), *(part for stack in stacks for part in stack)]
+        size = ctypes.sizeof(_RawCounters)
+        descriptor, name = tempfile.mkstemp(prefix="tightfit-pager-")
+        self._path = Path(name)
+        try:
+            with os.fdopen(descriptor, "r+b") as file:
+                file.write(bytes(size) + b"".join(os.fsencode(f"{part}\0") for part in fields))
+                file.flush()
+                self._raw = _RawCounters.from_buffer(mmap.mmap(descriptor, size))
+        except BaseException:
+            self.remove_file()
+            raise
 
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"TIGHTFIT_PAGER_JOB": str(self._path)}
 
-class SharedCounters:
-    def __init__(self) -> None:
-        with tempfile.NamedTemporaryFile(prefix="tightfit-pager-", delete=False) as file:
-            self.path = Path(file.name)
-            file.truncate(ctypes.sizeof(RawCounters))
-        self._raw = map_counters(self.path)
+    @property
+    def attached(self) -> bool:
+        return bool(self._raw.attached)
 
     def remove_file(self) -> None:
         """The mappings outlive the name, so it can go as soon as the engine has opened it."""
         with suppress(OSError):  # Windows keeps a mapped file
-            self.path.unlink()
+            self._path.unlink()
 
     def read(self) -> Counters:
         raw = self._raw

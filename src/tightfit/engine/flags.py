@@ -1,0 +1,107 @@
+"""Settings as llama-server's flags, in the spelling that a given build understands."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from tightfit.errors import BadInput
+from tightfit.model.model import Model
+from tightfit.plan.layout import FFN_PATTERN, MOE_PATTERN
+from tightfit.plan.plan import Plan
+from tightfit.settings import KNOBS, Settings, spell
+
+# Always given, since llama-server's own defaults differ from ours or are chosen as it starts.
+_ALWAYS = ("slots", "kv_k", "kv_v", "threads", "batch", "ubatch")
+# Bounds on RAM. A build without the flag lacks the feature too.
+_BOUNDS = ("prompt_cache", "checkpoints")
+_GPU_ONLY = (
+    *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split"),
+    *("op_offload", "vision_on_gpu"),
+)
+_SPELLED_ELSEWHERE = ("context", "expert_cache", "tensor_overrides")
+_DEFAULTS = Settings()
+
+
+class Flag(NamedTuple):
+    name: str
+    value: str | None = None
+
+
+class Dialect:
+    """The flags in a build's --help; without any, those of a current build."""
+
+    def __init__(self, flags: Collection[str] | None = None) -> None:
+        self._flags = flags
+
+    def has(self, flag: str) -> bool:
+        return self._flags is None or flag in self._flags
+
+    def first_of(self, flags: Sequence[str]) -> str | None:
+        long_first = sorted(flags, key=lambda flag: not flag.startswith("--"))
+        return next(filter(self.has, long_first), None)
+
+    def require(self, *flags: str) -> str:
+        if found := self.first_of(flags):
+            return found
+        raise BadInput(f"This llama-server has no {flags[-1]}. Use a newer one, or leave that out.")
+
+
+def server_flags(
+    model: Model, plan: Plan, dialect: Dialect, rpc: Sequence[str] = (), fit: bool = False
+) -> list[Flag]:
+    settings, gpus = plan.settings, plan.machine.gpus
+    flags = [Flag("--model", str(model.path))]
+    if model.projector and settings.vision:
+        flags.append(Flag("--mmproj", str(model.projector.path)))
+        if not gpus:
+            flags.append(Flag("--no-mmproj-offload"))
+    if rpc:  # before any flag that names its devices
+        flags.append(Flag(dialect.require("--rpc"), ",".join(rpc)))
+    flags.append(Flag("--device", ",".join(gpu.device for gpu in gpus) or "none"))
+    flags.append(Flag("--ctx-size", str(settings.total_context)))
+
+    lacking = [
+        name
+        for name in ("cpu_moe_layers", "cpu_ffn_layers")
+        if gpus and not dialect.first_of(KNOBS[name].flags)
+    ]
+    # The first override that matches wins, so the user's go before those that the counts make.
+    if overrides := settings.tensor_overrides + cpu_overrides(settings, *lacking):
+        flags.append(Flag("--override-tensor", spell("tensor_overrides", overrides)))
+    skipped = {*_SPELLED_ELSEWHERE, *lacking, *(() if gpus else _GPU_ONLY)}
+    for name in KNOBS:
+        if name not in skipped:
+            flags += _knob(name, settings, dialect)
+
+    if dialect.has("--load-mode"):
+        flags.append(Flag("--load-mode", "mmap" if settings.mmap else "none"))
+    elif not settings.mmap:
+        flags.append(Flag("--no-mmap"))
+    if dialect.has("--fit"):
+        flags.append(Flag("--fit", "on" if fit else "off"))
+    return flags
+
+
+def _knob(name: str, settings: Settings, dialect: Dialect) -> Iterator[Flag]:
+    knob, value = KNOBS[name], getattr(settings, name)
+    if name in _BOUNDS:
+        if flag := dialect.first_of(knob.flags):
+            yield Flag(flag, spell(name, value))
+    elif name in (*_ALWAYS, "gpu_layers") or value != getattr(_DEFAULTS, name):
+        if knob.parse:
+            yield Flag(dialect.require(*knob.flags), spell(name, value))
+        else:
+            yield Flag(dialect.require(*(knob.flags if value else knob.off_flags)))
+
+
+def cpu_overrides(settings: Settings, *names: str) -> tuple[tuple[str, str], ...]:
+    """--n-cpu-moe and --n-cpu-ffn as tensor overrides, for engines that lack them."""
+    patterns = {"cpu_moe_layers": MOE_PATTERN, "cpu_ffn_layers": FFN_PATTERN}
+    return tuple(
+        (rf"blk\.({'|'.join(map(str, range(min(count, 1024))))}){patterns[name]}", "CPU")
+        for name in names
+        if (count := getattr(settings, name))
+    )
+
+
+def flatten(flags: Sequence[Flag]) -> list[str]:
+    return [word for flag in flags for word in flag if word is not None]

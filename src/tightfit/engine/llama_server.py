@@ -1,0 +1,106 @@
+"""The driver for any llama-server. What a build can do is read from its --help."""
+
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+from tightfit.engine.command import Command
+from tightfit.engine.driver import Description, Launch
+from tightfit.engine.failures import diagnose
+from tightfit.engine.flags import Dialect, flatten, server_flags
+from tightfit.engine.process import HOST
+from tightfit.errors import BadInput, EngineError
+from tightfit.machine.machine import Gpu
+from tightfit.pager.attach import LIBRARY, library_obstacle
+from tightfit.plan.plan import LEAN_BUILD, Capabilities
+from tightfit.units import MiB
+
+_FLAG_COLUMN = re.compile(r"^(?:--?[a-zA-Z][\w-]*,?\s+)+", re.M)
+_DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)$", re.M)
+_SHARED_MEMORY = re.compile(r"^.*ggml_vulkan: (\d+) = .*\| uma: 1", re.M)
+_VERSION = re.compile(r"^version: (.*)$", re.M)
+_BUILD = re.compile(r"(?:^|build )(\d{4,6})\b")  # a build from a source archive has no number
+
+
+class LlamaServerDriver:
+    def __init__(self, name: str, path: Path, environment: Mapping[str, str] | None = None) -> None:
+        self.name, self.path = name, path
+        self._environment = environment or {}
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(set(re.findall(r"-[\w-]+", " ".join(_FLAG_COLUMN.findall(self._help)))))
+
+    def describe(self, rpc: Sequence[str] = ()) -> Description:
+        workers = ["--rpc", ",".join(rpc)] if rpc and self.dialect.has("--rpc") else []
+        with ThreadPoolExecutor() as pool:  # each may spend a second waking the GPU
+            listing = pool.submit(self._ask, "--verbose", *workers, "--list-devices")
+            version = pool.submit(self._ask, "--version")
+            dialect = self.dialect
+        stated = next(iter(_VERSION.findall(version.result())), "unknown version")
+        build = _BUILD.search(stated)
+        capabilities = Capabilities(
+            no_pager=library_obstacle(),
+            # Without a number, a flag that came later tells. In doubt, plan for larger buffers.
+            lean_buffers=int(build[1]) >= LEAN_BUILD if build else dialect.has("--load-mode"),
+            mtp="draft-mtp" in self._help,
+            gpu_expert_cache=dialect.has("--moe-cache-mib"),
+            rpc=dialect.has("--rpc"),
+        )
+        devices = parse_devices(listing.result())
+        for worker in rpc if workers else ():
+            if not any(gpu.remote and gpu.name == worker for gpu in devices):
+                raise EngineError(
+                    f"No RPC worker answers at {worker}. Start one there, of the engine's own "
+                    "build: `ggml-rpc-server -H ADDRESS -p PORT`."
+                )
+        return Description(f"llama-server {stated}", capabilities, devices)
+
+    def command(self, launch: Launch) -> Command:
+        dialect = self.dialect
+        flags = server_flags(launch.model, launch.plan, dialect, launch.rpc, launch.projecting)
+        arguments = [str(self.path), *flatten(flags)]
+        arguments += ["--host", HOST, "--port", str(launch.port), "--alias", launch.alias]
+        wanted = ["--no-slots", "--jinja", *(["--no-warmup"] if launch.paged else [])]
+        arguments += filter(dialect.has, wanted)
+        # Buffer sizes moved to this level shortly before MTP came. In older builds it floods.
+        if "draft-mtp" in self._help:
+            arguments += ["--log-verbosity", "4"]
+        # The key is not an argument, which every user of the machine could read.
+        environment = {**self._environment, "LLAMA_API_KEY": launch.key}
+        if launch.paged:
+            environment["GGML_BACKEND_PATH"] = str(LIBRARY)
+        return Command(arguments, environment)
+
+    @cached_property
+    def _help(self) -> str:
+        done = Command([str(self.path), "--help"], self._environment).run()
+        if all(flag in done.stdout for flag in ("--ctx-size", "--port", "--list-devices")):
+            return done.stdout
+        failure = diagnose(done.stdout.splitlines(), done.returncode)
+        if failure.code != "unknown":
+            raise failure
+        raise BadInput(
+            f"{self.path} does not answer --help as a llama-server of 2025 or later does. "
+            "Give --engine the path of one, or `embedded`."
+        )
+
+    def _ask(self, *arguments: str) -> str:
+        return Command([str(self.path), *arguments], self._environment).run().stdout
+
+
+def parse_devices(listing: str) -> tuple[Gpu, ...]:
+    shared = {f"Vulkan{number}" for number in _SHARED_MEMORY.findall(listing)}
+    return tuple(
+        Gpu(
+            name=name,
+            vram=int(total) * MiB,
+            vram_used=max(int(total) - int(free), 0) * MiB,
+            device=device,
+            integrated=device in shared,
+        )
+        for device, name, total, free in _DEVICE.findall(listing)
+        if int(total)  # BLAS and the like have no memory
+    )

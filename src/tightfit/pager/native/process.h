@@ -1,0 +1,16 @@
+// What the pager needs from the process that it has been loaded into.
+#pragma once
+
+namespace tightfit {
+
+// One of ggml's functions, if the process has loaded ggml as shared libraries.
+void* find_loaded_symbol(const char* name);
+
+// Keeps this library loaded, whatever the engine then does with its handle.
+void stay_loaded();
+
+// Lets go of the pages of read-only file mappings. Those still in use come back from the OS's
+// cache; those of weights that were uploaded to a GPU no longer count against the process.
+void release_mapped_pages();
+
+}  // namespace tightfit

@@ -1,0 +1,61 @@
+"""What earlier loads of a model on an engine really allocated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from tightfit.plan.plan import Tier
+from tightfit.settings import Settings
+from tightfit.units import MiB
+
+MEASURED_PARTS = ("kv", "state", "compute")
+_LOG_PRECISION = 0.02 * MiB
+_LOADS_KEPT = 32
+_SHAPING = (
+    *("context", "slots", "kv_unified", "kv_k", "kv_v", "flash_attention", "batch", "ubatch"),
+    *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split", "tensor_overrides"),
+    *("gpu_expert_cache", "op_offload", "spec_type", "draft_tokens"),
+)
+
+ByDevice = Mapping[str, Mapping[str, float]]  # then by part
+
+
+def load_key(settings: Settings) -> str:
+    """Loads with the same key allocate the same buffers."""
+    return " ".join(str(getattr(settings, name)) for name in _SHAPING)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    loads: Mapping[str, ByDevice] = field(default_factory=dict)  # bytes, by load_key
+    # How far the estimates were too low: a ratio for kv and state, and bytes for compute.
+    excess: ByDevice = field(default_factory=dict)
+
+    def correct(self, tier: Tier, device: str, key: str) -> Tier:
+        """A measurement replaces the estimate. For other settings it can only raise it."""
+        if key in self.loads:
+            known = self.loads[key].get(device, {})
+        else:
+            known = {
+                part: tier.compute + excess if part == "compute" else getattr(tier, part) * excess
+                for part, excess in self.excess.get(device, {}).items()
+                if getattr(tier, part)
+            }
+        return replace(tier, **{part: int(size) for part, size in known.items()}) if known else tier
+
+    def with_load(
+        self, settings: Settings, estimated: Mapping[str, Tier], measured: ByDevice
+    ) -> "Calibration":
+        load: dict[str, dict[str, float]] = {}
+        excess = {device: dict(parts) for device, parts in self.excess.items()}
+        for device, tier in estimated.items():
+            for part in MEASURED_PARTS:
+                size, estimate = measured.get(device, {}).get(part, 0), getattr(tier, part)
+                size = estimate if abs(size - estimate) < _LOG_PRECISION else size
+                load.setdefault(device, {})[part] = size
+                if size > estimate > 0:
+                    over = size - estimate if part == "compute" else size / estimate
+                    known = excess.setdefault(device, {})
+                    known[part] = max(known.get(part, 0), over)
+        key = load_key(settings)
+        others = [pair for pair in self.loads.items() if pair[0] != key]
+        return Calibration(dict([*others, (key, load)][-_LOADS_KEPT:]), excess)

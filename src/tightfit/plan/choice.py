@@ -1,0 +1,111 @@
+"""Keep what was pinned, give up as little as possible, and use what is left."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tightfit.plan.budget import budget_for
+from tightfit.plan.caches import CELL_STEP, checkpoint_bytes
+from tightfit.plan.concessions import DRAFTS, KV_TYPE, SACRIFICES, Sacrifice
+from tightfit.plan.placement import Placer
+from tightfit.plan.search import last_true
+from tightfit.settings import Settings
+from tightfit.units import GiB, MiB
+
+SHORTEST_CONTEXT = 1024
+# Fewer displaced weights than this are not worth a concession.
+_NEGLIGIBLE = 256 * MiB
+_MOST_CHECKPOINTS, _LARGEST_PROMPT_CACHE = 32, 8 * GiB  # llama.cpp's defaults
+
+
+def most_frugal(placer: Placer, wished: Settings) -> Settings:
+    settings = wished
+    for sacrifice in _open(placer):
+        settings = sacrifice.options(placer.rig.shape, settings, wished)[-1]
+    return settings
+
+
+def longest_context(placer: Placer, settings: Settings, most: int) -> int:
+    """0 if not even the shortest fits."""
+    if placer.fits(replace(settings, context=most)):
+        return most
+    steps = last_true(
+        lambda steps: placer.fits(replace(settings, context=steps * CELL_STEP)),
+        SHORTEST_CONTEXT // CELL_STEP,
+        most // CELL_STEP,
+    )
+    return (steps or 0) * CELL_STEP
+
+
+def choose(placer: Placer, wished: Settings) -> Settings | None:
+    """From the most frugal settings, take back all that fits, the dearest first."""
+    settings = most_frugal(placer, wished)
+    if not placer.fits(settings):
+        if "context" in placer.pinned:
+            return None
+        settings = replace(settings, context=longest_context(placer, settings, wished.context))
+        if not settings.context:
+            return None
+    # Nothing may push dense weights off the GPU, unless some are off it anyway.
+    spilled = placer.dense_spilled(settings)
+    allowance = spilled + _NEGLIGIBLE if spilled else 0
+    for sacrifice in reversed(_open(placer)):
+        options = [
+            option
+            for option in sacrifice.options(placer.rig.shape, settings, wished)
+            if placer.fits(option) and placer.dense_spilled(option) <= allowance
+        ]
+        settings = _worth_its_room(placer, sacrifice, options or [settings])
+    return settings
+
+
+def _open(placer: Placer) -> list[Sacrifice]:
+    return [sacrifice for sacrifice in SACRIFICES if not sacrifice.names & placer.pinned]
+
+
+def _worth_its_room(placer: Placer, sacrifice: Sacrifice, options: list[Settings]) -> Settings:
+    """An f16 cache only where it displaces no weights, and drafts where they send none to disk."""
+    best, second = (options * 2)[:2]
+    cost: Callable[[Settings], int]
+    if sacrifice is KV_TYPE and best.kv_k == "f16":
+        cost = placer.displaced
+    elif sacrifice is DRAFTS:
+        cost = lambda settings: placer.budget(settings).experts_on_disk  # noqa: E731
+    else:
+        return best
+    return (
+        second
+        if cost(best) - cost(second) > _NEGLIGIBLE or cost(best) > cost(second) == 0
+        else best
+    )
+
+
+def lengthen_context(placer: Placer, settings: Settings) -> Settings:
+    """Double it while that displaces no weights and takes at most a quarter of the spare RAM."""
+    trained = placer.rig.shape.trained_context
+    if "context" in placer.pinned or settings.frequency_scale or settings.paged:
+        return settings
+
+    def spare(each: Settings) -> int:
+        ram = placer.budget(each).ram
+        return ram.free + ram.repack
+
+    least_spare = spare(settings) * 3 // 4
+    while settings.context < trained:
+        longer = replace(settings, context=min(2 * settings.context, trained))
+        if not placer.fits(longer) or placer.displaced(longer) or spare(longer) < least_spare:
+            break
+        settings = longer
+    return settings
+
+
+def add_caches(placer: Placer, placed: Settings) -> Settings:
+    """Spare RAM buys checkpoints and a prompt cache. Much of it stays free."""
+    rig = placer.rig
+    each = checkpoint_bytes(rig.shape, placed) * placed.slots
+    if "checkpoints" not in placer.pinned and each:
+        more = budget_for(rig, placed).ram.free // 4 // each
+        placed = replace(placed, checkpoints=min(placed.checkpoints + more, _MOST_CHECKPOINTS))
+    if "prompt_cache" not in placer.pinned:
+        half = budget_for(rig, placed).ram.free // 2 // MiB * MiB
+        placed = replace(placed, prompt_cache=min(half, _LARGEST_PROMPT_CACHE))
+    return placed

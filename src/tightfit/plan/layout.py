@@ -1,0 +1,128 @@
+"""Which device the engine gives each layer and tensor, for given Settings."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from tightfit.machine.machine import Gpu
+from tightfit.model.header import Tensor
+from tightfit.model.model import holds_experts
+from tightfit.model.shape import Layer, Shape
+from tightfit.settings import Settings
+
+HOST = -1
+# What --n-cpu-moe and --n-cpu-ffn move.
+MOE_PATTERN = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+FFN_PATTERN = r"\.ffn_(up|down|gate)\."
+
+
+class Group(NamedTuple):
+    """A layer's tensors that always go to the same device."""
+
+    role: str  # "moe", "ffn" or "other"
+    experts: bool
+    forced: str | None  # by -ot
+    size: int
+    largest: int
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    devices: list[int]  # of each block, and then of the output
+    dense: Counter[int]  # bytes by device, without the embeddings
+    experts: Counter[int]
+    largest_on_host: int  # of the blocks' tensors
+
+
+def loaded_layers(shape: Shape, settings: Settings) -> tuple[Layer, ...]:
+    return shape.layers + (shape.draft_layers if settings.draft_tokens else ())
+
+
+def layer_count(shape: Shape) -> int:
+    """What -ngl counts: every block, an unused MTP block too, and the output."""
+    return len(shape.layers) + len(shape.draft_layers) + 1
+
+
+def layer_devices(shape: Shape, settings: Settings, gpu_count: int) -> list[int]:
+    count = layer_count(shape)
+    offloaded = min(settings.gpu_layers, count) if gpu_count else 0
+    shares = settings.tensor_split or (1,)
+    ends = [end / sum(shares) for end in accumulate(shares)]
+    spread = [bisect_right(ends, index / offloaded) for index in range(offloaded)]
+    return [HOST] * (count - offloaded) + spread
+
+
+def layout_of(shape: Shape, settings: Settings, gpus: Sequence[Gpu]) -> Layout:
+    devices = layer_devices(shape, settings, len(gpus))
+    dense: Counter[int] = Counter()
+    experts: Counter[int] = Counter()
+    largest = 0
+    for index, group, device in placed_groups(shape, settings, gpus, devices):
+        (experts if group.experts else dense)[device] += group.size
+        if device == HOST and index < len(devices) - 1:
+            largest = max(largest, group.largest)
+    if devices[-1] != HOST:
+        dense[devices[-1]] += shape.tied_bytes
+    return Layout(devices, dense, experts, largest)
+
+
+def placed_groups(
+    shape: Shape, settings: Settings, gpus: Sequence[Gpu], devices: list[int]
+) -> Iterator[tuple[int, Group, int]]:
+    """Each loaded group with its layer's index and its device. -ot comes before the rest."""
+    named = {gpu.device: index for index, gpu in enumerate(gpus)}
+    kept_back = {"moe": settings.cpu_moe_layers, "ffn": settings.cpu_ffn_layers, "other": 0}
+    for index, group in _groups(shape, settings.tensor_overrides, settings.draft_tokens > 0):
+        if group.forced:
+            yield index, group, named.get(group.forced, HOST)
+        else:
+            yield index, group, HOST if index < kept_back[group.role] else devices[index]
+
+
+@lru_cache(maxsize=16)
+def _groups(
+    shape: Shape, overrides: tuple[tuple[str, str], ...], drafting: bool
+) -> list[tuple[int, Group]]:
+    layers = shape.layers + (shape.draft_layers if drafting else ())
+    parts = {index: layer.tensors for index, layer in enumerate(layers)}
+    parts[layer_count(shape) - 1] = shape.output
+    groups = []
+    for index, tensors in parts.items():
+        alike: dict[tuple[str, bool, str | None], list[Tensor]] = {}
+        for tensor in tensors:
+            forced = next(
+                (to for pattern, to in overrides if re.search(pattern, tensor.name)), None
+            )
+            alike.setdefault((_role(tensor), holds_experts(tensor), forced), []).append(tensor)
+        for key, members in alike.items():
+            sizes = [tensor.size for tensor in members]
+            names = tuple(tensor.name for tensor in members)
+            groups.append((index, Group(*key, sum(sizes), max(sizes), names)))
+    return groups
+
+
+def _role(tensor: Tensor) -> str:
+    if re.search(MOE_PATTERN, tensor.name):
+        return "moe"
+    return "ffn" if re.search(FFN_PATTERN, tensor.name) else "other"
+
+
+def experts_on_host(shape: Shape, settings: Settings, gpus: Sequence[Gpu]) -> set[str]:
+    groups = placed_groups(shape, settings, gpus, layer_devices(shape, settings, len(gpus)))
+    return {
+        name
+        for _, group, device in groups
+        if group.experts and device == HOST
+        for name in group.names
+    }
+
+
+def never_loaded(shape: Shape, settings: Settings) -> set[str]:
+    unused = () if settings.draft_tokens else shape.draft_layers
+    return {tensor.name for layer in unused for tensor in layer.tensors}

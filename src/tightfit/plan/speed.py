@@ -1,0 +1,58 @@
+"""Estimate the decoding speed: the bytes that a token reads, over the bandwidth where they lie."""
+
+from itertools import pairwise
+
+from tightfit.model.shape import Shape
+from tightfit.plan.layout import HOST, layout_of
+from tightfit.plan.plan import Plan, Speed
+
+# The share of a memory's rated bandwidth that decoding reaches, and what one core gets through.
+_EFFICIENCY = 0.55
+_PER_CORE = 6e9
+_USUAL = {"RAM": 35e9, "GPU": 200e9, "disk": 1.5e9}
+# The share of experts that is cached, and the share of uses that then hit, on real routing.
+_HIT_RATES = ((0.0, 0.0), (0.125, 0.65), (0.25, 0.85), (0.375, 0.9), (1.0, 1.0))
+_MMAP_SLOWDOWN = 5  # page faults read far more than they need
+
+
+def estimate_speed(shape: Shape, plan: Plan) -> Speed:
+    machine, settings, budget = plan.machine, plan.settings, plan.budget
+    layout = layout_of(shape, settings, machine.gpus)
+    used = shape.experts_used / shape.experts if shape.experts else 0
+    assumed: set[str] = set()
+
+    def rate(kind: str, known: float | None) -> float:
+        if not known:
+            assumed.add(kind)
+        return known or _USUAL[kind]
+
+    ram = min(_EFFICIENCY * rate("RAM", machine.ram_bandwidth), _PER_CORE * settings.threads)
+    rates = {HOST: ram}
+    rates |= {
+        index: ram if gpu.remote else _EFFICIENCY * rate("GPU", gpu.bandwidth)
+        for index, gpu in enumerate(machine.gpus)
+    }
+    read = {device: layout.dense[device] + used * layout.experts[device] for device in rates}
+    if layout.devices[-1] == HOST:
+        read[HOST] += shape.tied_bytes
+    in_ram = layout.experts[HOST]
+    if settings.gpu_expert_cache and in_ram:
+        hits = used * in_ram * _hit_rate(settings.gpu_expert_cache / in_ram)
+        read[HOST], read[0] = read[HOST] - hits, read[0] + hits
+
+    tiers = {HOST: budget.ram, **dict(enumerate(budget.gpus))}
+    seconds = sum((read[device] + 2 * tiers[device].state) / rates[device] for device in rates)
+    if budget.experts_on_disk:
+        misses = used * in_ram * (1 - _hit_rate(1 - budget.experts_on_disk / in_ram))
+        waiting = misses / rate("disk", machine.disk.bandwidth)
+        seconds += waiting * (1 if settings.paged else _MMAP_SLOWDOWN)
+    conversations = settings.total_context / settings.context
+    attention = sum(tiers[device].kv / conversations / rates[device] for device in rates)
+    return Speed(1 / seconds, 1 / (seconds + attention), tuple(sorted(assumed)))
+
+
+def _hit_rate(cached: float) -> float:
+    for (low, at_low), (high, at_high) in pairwise(_HIT_RATES):
+        if cached <= high:
+            return at_low + (at_high - at_low) * (cached - low) / (high - low)
+    return 1.0

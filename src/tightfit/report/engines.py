@@ -1,0 +1,52 @@
+"""The list of engines."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from tightfit.engine.driver import Description
+from tightfit.machine.devices import is_integrated
+from tightfit.runtime.inventory import Inventory
+from tightfit.units import format_size
+
+
+def engine_lines(inventory: Inventory) -> Iterator[str]:
+    for entry in inventory.entries:
+        driver = entry.driver
+        yield driver.name + (" (default)" if driver.name == inventory.default else "")
+        if driver.path and str(driver.path) != driver.name:
+            yield f"  path     {driver.path}"
+        if entry.description:
+            yield from _described(entry.description)
+        else:
+            yield f"  broken   {entry.problem}"
+    for card in inventory.idle_cards:
+        yield f"No engine here can use the {card.name}. Try `tightfit engine install`."
+
+
+def _described(description: Description) -> Iterator[str]:
+    can = description.capabilities
+    yield f"  version  {description.version}"
+    for gpu in description.devices:
+        free = f"{format_size(gpu.vram - gpu.vram_used)} of {format_size(gpu.vram)} free"
+        state = "integrated, not used" if is_integrated(gpu) else free
+        yield f"  {gpu.device:<8} {gpu.name}, {state}"
+    if not description.devices:
+        yield "  devices  CPU only"
+    features = {"MTP": can.mtp, "GPU expert cache": can.gpu_expert_cache, "RPC": can.rpc}
+    yield f"  has      {', '.join(name for name, has in features.items() if has) or 'no extras'}"
+    yield "  pager    " + (f"no: {can.no_pager}" if can.no_pager else "yes, checked at each start")
+
+
+def engines_json(inventory: Inventory) -> dict[str, Any]:
+    engines = [
+        {
+            "name": entry.driver.name,
+            "path": str(entry.driver.path) if entry.driver.path else None,
+            "default": entry.driver.name == inventory.default,
+            "problem": entry.problem,
+            **(asdict(entry.description) if entry.description else {}),
+        }
+        for entry in inventory.entries
+    ]
+    return {"engines": engines}

@@ -1,0 +1,80 @@
+"""A plan as a launch script for plain llama-server."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Sequence
+
+from tightfit.engine.flags import Flag, flatten
+from tightfit.errors import BadInput
+
+_PLAIN = re.compile(r"[\w.:/\\-]+", re.A)
+
+
+def write_script(form: str, program: str, name: str, flags: Sequence[Flag]) -> str:
+    for word in (program, name, *flatten(flags)):
+        _refuse(form, word, r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+    return WRITERS[form](program, name, flags)
+
+
+def _refuse(form: str, word: str, pattern: str) -> str:
+    if found := re.search(pattern, word):
+        raise BadInput(
+            f"The {form} format cannot hold the {found[0]!r} in {word!r}. "
+            "Rename it, or use another format."
+        )
+    return word
+
+
+def _lines(flags: Sequence[Flag], quote: Callable[[str], str]) -> list[str]:
+    return [" ".join(map(quote, flatten([flag]))) for flag in flags]
+
+
+def _sh(program: str, name: str, flags: Sequence[Flag]) -> str:
+    lines = [f"exec {shlex.quote(program)}", *_lines(flags, shlex.quote), '"$@"']
+    return "#!/bin/sh\n" + " \\\n  ".join(lines) + "\n"
+
+
+def _bat(program: str, name: str, flags: Sequence[Flag]) -> str:
+    def quote(word: str) -> str:
+        if _PLAIN.fullmatch(word):
+            return word
+        inner = _refuse("bat", word, '"').replace("%", "%%")
+        return '"' + re.sub(r"(\\+)$", r"\1\1", inner) + '"'  # else it would escape the quote
+
+    command = " ^\n  ".join([quote(program), *_lines(flags, quote), "%*"])
+    head = "@echo off\nsetlocal DisableDelayedExpansion\nchcp 65001 >nul\n"  # the file is UTF-8
+    return f"{head}{command}\n".replace("\n", "\r\n")
+
+
+def _ps1(program: str, name: str, flags: Sequence[Flag]) -> str:
+    def quote(word: str) -> str:
+        # PowerShell ends a string at typographic quotes too.
+        return "'" + re.sub("['\u2018-\u201b]", lambda mark: mark[0] * 2, word) + "'"
+
+    rows = "".join(f"  {', '.join(map(quote, flatten([flag])))}\n" for flag in flags)
+    script = f"$flags = @(\n{rows})\n& {quote(program)} @flags @args\n"
+    return script if script.isascii() else f"\ufeff{script}"  # version 5 needs the mark
+
+
+def _ini(program: str, name: str, flags: Sequence[Flag]) -> str:
+    """For `llama-server --models-preset`, which has no quoting."""
+    lines = [f"[{re.sub(r'[][;#]', '_', name)}]"]
+    for flag in flags:
+        value = "true" if flag.value is None else _refuse("ini", flag.value, r"[;#]|^\s|\s$")
+        lines.append(f"{flag.name.lstrip('-')} = {value}")
+    return "\n".join(lines) + "\n"
+
+
+def _llama_swap(program: str, name: str, flags: Sequence[Flag]) -> str:
+    def quote(word: str) -> str:
+        # It splits the command by POSIX's rules or by Windows's. Double quotes suit both.
+        _refuse("llama-swap", word, r'\$\{|"|\\[\\$`]|\\$')
+        return word if _PLAIN.fullmatch(word) and "\\" not in word else f'"{word}"'
+
+    lines = [quote(program), "--port ${PORT}", *_lines(flags, quote)]
+    command = "".join(f"      {line}\n" for line in lines)
+    return f"models:\n  {json.dumps(name, ensure_ascii=False)}:\n    cmd: |\n{command}"
+
+
+WRITERS = {"sh": _sh, "bat": _bat, "ps1": _ps1, "ini": _ini, "llama-swap": _llama_swap}

@@ -1,0 +1,42 @@
+"""Every engine on this machine, asked what it can do."""
+
+from dataclasses import dataclass
+
+from tightfit.engine.catalogue import all_drivers, choose_driver, named_driver
+from tightfit.engine.driver import Description, Driver
+from tightfit.errors import TightfitError
+from tightfit.machine.devices import usable_gpus
+from tightfit.machine.machine import Gpu
+from tightfit.machine.nvml import nvidia_cards
+
+
+@dataclass(frozen=True)
+class Entry:
+    driver: Driver
+    description: Description | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    entries: list[Entry]
+    default: str | None
+    idle_cards: tuple[Gpu, ...]  # which none of them can use
+
+
+def take_inventory(name: str | None = None) -> Inventory:
+    if name:
+        driver = named_driver(name)
+        entries, default = [Entry(driver, driver.describe())], None
+    else:
+        entries = [_entry(driver) for driver in all_drivers()]
+        default = choose_driver(None)[0].name if any(each.description for each in entries) else None
+    has_gpu = any(each.description and usable_gpus(each.description.devices) for each in entries)
+    return Inventory(entries, default, () if has_gpu else nvidia_cards())
+
+
+def _entry(driver: Driver) -> Entry:
+    try:
+        return Entry(driver, driver.describe())
+    except TightfitError as error:
+        return Entry(driver, None, str(error))

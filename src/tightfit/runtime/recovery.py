@@ -1,0 +1,77 @@
+"""What to try next when an engine fails to start."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tightfit.engine.failures import EngineFailure
+from tightfit.plan.caches import block_values
+from tightfit.plan.plan import RAM, Plan
+from tightfit.runtime.survey import Survey, survey
+from tightfit.settings import Goal
+
+MOST_REPLANS = 3
+_OUT_OF_MEMORY = {"out-of-vram": "VRAM", "out-of-ram": RAM, "killed": RAM}
+# What is left of a device's load after its first, second and third failure.
+_KEPT = (0.9, 0.8, 0.6)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    survey: Survey
+    goal: Goal
+    plan: Plan
+    environment: Mapping[str, str] = field(default_factory=dict)
+    replans: int = 0
+
+
+def recover(
+    attempt: Attempt, failure: EngineFailure, log: Sequence[str], say: Callable[[str], None]
+) -> Attempt:
+    """Each way out is taken a bounded number of times. Raises `failure` if none is left."""
+    settings = attempt.plan.settings
+    if failure.code == "pager-unavailable" and settings.paged:
+        mapped = attempt.survey.without_pager(failure.evidence.split(": ", 2)[2])
+        return replace(attempt, survey=mapped, plan=mapped.plan(attempt.goal))
+    quantised = max(block_values(settings.kv_k), block_values(settings.kv_v)) > 1
+    if failure.code == "engine-aborted" and quantised and not attempt.environment:
+        say(
+            "The engine aborted, as it does on some models when it rotates a quantised KV cache. "
+            "Starting it without the rotation, which is a little less precise."
+        )
+        return replace(attempt, environment={"LLAMA_ATTN_ROT_DISABLE": "1"})
+    if failure.code in _OUT_OF_MEMORY and attempt.replans < MOST_REPLANS:
+        smaller = _with_less_memory(attempt, _exhausted(attempt.plan, failure, log))
+        if smaller.plan.fits and smaller.plan.settings != settings:
+            say(
+                f"The engine ran out of {_OUT_OF_MEMORY[failure.code]}. Planning again with less "
+                f"({smaller.replans} of {MOST_REPLANS})."
+            )
+            return smaller
+        if smaller.plan.problem:
+            raise EngineFailure(failure.code, f"{failure}\n{smaller.plan.problem}")
+    raise failure
+
+
+def _exhausted(plan: Plan, failure: EngineFailure, log: Sequence[str]) -> list[str]:
+    """The device that the log blames; if it blames none, all that it could be."""
+    if _OUT_OF_MEMORY[failure.code] == RAM:
+        return [RAM]
+    gpus = [gpu.device for gpu in plan.machine.gpus if not gpu.remote]
+    blamed = re.findall(r"to allocate (\w+\d) buffer", "\n".join(log))
+    return [device for device in gpus if device in blamed] or list(plan.tiers)[:-1]
+
+
+def _with_less_memory(attempt: Attempt, devices: Sequence[str]) -> Attempt:
+    """Measure again, since another program may have taken the memory; and ask for less anyway."""
+    before = attempt.survey
+    fresh = survey(before.model, attempt.goal, before.setup)
+    if reason := before.description.capabilities.no_pager:
+        fresh = fresh.without_pager(reason)
+    ceilings = dict(attempt.goal.ceilings)
+    for device in devices:
+        tier = attempt.plan.tiers[device]
+        at_start = tier.used - tier.prompt_cache - tier.checkpoints
+        ceilings[device] = int(at_start * _KEPT[attempt.replans])
+    goal = replace(attempt.goal, ceilings=ceilings)
+    return Attempt(fresh, goal, fresh.plan(goal), attempt.environment, attempt.replans + 1)

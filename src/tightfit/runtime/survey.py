@@ -1,0 +1,93 @@
+"""Find out what there is to plan with."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tightfit.engine.catalogue import choose_driver
+from tightfit.engine.driver import Description, Driver
+from tightfit.errors import BadInput
+from tightfit.machine.devices import usable_gpus
+from tightfit.machine.file import read_machine
+from tightfit.machine.machine import Gpu, Machine
+from tightfit.machine.nvml import nvidia_cards
+from tightfit.machine.probe import probe
+from tightfit.model.model import Model
+from tightfit.model.shape import shape_of
+from tightfit.plan.plan import Capabilities, Plan
+from tightfit.plan.planner import make_plan
+from tightfit.runtime.measurements import Measurements
+from tightfit.settings import Goal
+
+RPC_WARNING = (
+    "RPC has no authentication or encryption: whoever can reach a worker can take it over. "
+    "Keep the workers on a network that you trust, or behind an SSH tunnel."
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Which engine to use, and which other machines."""
+
+    engine: str | None = None
+    rpc: tuple[str, ...] = ()
+
+
+def parse_workers(text: str) -> tuple[str, ...]:
+    workers = tuple(worker.strip() for worker in text.split(","))
+    for worker in workers:
+        match = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", worker, re.A)
+        if not match or not 0 < int(match[1]) < 2**16:
+            raise BadInput(f"{worker!r} is not a worker's address. Write it like 10.0.0.2:50052.")
+    return workers
+
+
+@dataclass(frozen=True)
+class Survey:
+    model: Model
+    setup: Setup
+    driver: Driver
+    description: Description
+    machine: Machine
+    idle_cards: tuple[Gpu, ...]  # which the engine cannot use
+
+    @property
+    def measurements(self) -> Measurements:
+        return Measurements(self.model, self.description.version, self.machine)
+
+    def plan(self, goal: Goal) -> Plan:
+        capabilities, calibration = self.description.capabilities, self.measurements.read()
+        plan = make_plan(shape_of(self.model), self.machine, goal, capabilities, calibration)
+        notices = [
+            f"This engine cannot use the {card.name}. `tightfit engine install` may fix that."
+            for card in self.idle_cards[:1]
+        ]
+        notices += [RPC_WARNING] if self.setup.rpc else []
+        return replace(plan, notices=(*plan.notices, *notices))
+
+    def without_pager(self, reason: str) -> "Survey":
+        capabilities = replace(self.description.capabilities, no_pager=reason)
+        return replace(self, description=replace(self.description, capabilities=capabilities))
+
+
+def survey(model: Model, goal: Goal, setup: Setup) -> Survey:
+    cards = nvidia_cards()  # before the engine wakes them, and takes memory for that
+    driver, description = choose_driver(setup.engine, setup.rpc)
+    gpus = usable_gpus(description.devices, cards)
+    idle = cards if all(gpu.remote for gpu in gpus) and goal.vram != 0 else ()
+    return Survey(model, setup, driver, description, _allowed(probe(model.path, gpus), goal), idle)
+
+
+def plan_elsewhere(model: Model, goal: Goal, setup: Setup, machine_file: Path) -> Plan:
+    """For a current llama.cpp with the pager, unless an engine is named."""
+    if setup.rpc:
+        raise BadInput("--rpc adds to this machine. In a --machine file, list workers as [[gpu]].")
+    machine = _allowed(read_machine(machine_file), goal)
+    engine = choose_driver(setup.engine)[1].capabilities if setup.engine else Capabilities()
+    return make_plan(shape_of(model), machine, goal, engine)
+
+
+def _allowed(machine: Machine, goal: Goal) -> Machine:
+    if goal.vram != 0:
+        return machine
+    return replace(machine, gpus=tuple(gpu for gpu in machine.gpus if gpu.remote))

@@ -1,0 +1,30 @@
+"""When another build of the engine would serve better."""
+
+from tightfit.engine.install import Build, choose_build, installed
+from tightfit.errors import BadInput
+from tightfit.machine.nvml import nvidia_cards
+from tightfit.pager.attach import library_obstacle
+from tightfit.runtime.survey import Survey
+from tightfit.settings import Goal
+
+
+def better_build(survey: Survey, goal: Goal) -> tuple[str, Build] | None:
+    """What is lacking and the build that has it, unless the user chose the engine or has that."""
+    if survey.setup.engine:
+        return None
+    if survey.idle_cards:
+        lack = f"This engine cannot use the {survey.idle_cards[0].name}."
+    elif _wants_pager(survey, goal):
+        lack = "This model needs the pager, which this engine cannot take."
+    else:
+        return None
+    try:
+        build = choose_build(survey.machine.os, nvidia_cards())
+    except BadInput:  # no build suits this machine
+        return None
+    return None if any(each.name == build.name for each in installed()) else (lack, build)
+
+
+def _wants_pager(survey: Survey, goal: Goal) -> bool:
+    only_the_engine_refuses = survey.description.capabilities.no_pager and not library_obstacle()
+    return bool(only_the_engine_refuses and goal.pager and survey.plan(goal).budget.experts_on_disk)

@@ -1,0 +1,63 @@
+import pytest
+
+from tightfit.errors import BadInput
+from tightfit.machine.file import read_machine
+from tightfit.units import GiB, MiB
+
+TEXT = """
+name = "我的 PC"
+os = "windows"
+ram = "32GiB"
+ram_bandwidth = "42GB/s"
+cores = 6
+
+[[gpu]]
+name = "Intel(R) UHD Graphics 630"
+vram = "16G"
+
+[[gpu]]
+name = "NVIDIA GeForce GTX 1060"
+vram = "6144MiB"
+compute_capability = 6.1
+"""
+
+
+def read(folder, text, encoding="utf-8"):
+    (folder / "pc.toml").write_bytes(text.encode(encoding))
+    return read_machine(folder / "pc.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_it_reads_however_an_editor_saved_it(tmp_path, encoding, newline):
+    machine = read(tmp_path, TEXT.replace("\n", newline), encoding)
+    assert (machine.name, machine.ram_bandwidth) == ("我的 PC", 42e9)
+    assert machine.ram_available == 28 * GiB
+    (gpu,) = machine.gpus
+    assert (gpu.vram, gpu.vram_used, gpu.compute_capability) == (6 * GiB, 700 * MiB, (6, 1))
+
+
+def test_wsl2_gets_half_the_ram_unless_told(tmp_path):
+    text = TEXT.replace("windows", "WSL2")
+    assert read(tmp_path, text).ram_available == 15 * GiB
+    assert read(tmp_path, f'ram_available = "24G"{text}').ram_available == 24 * GiB
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('ram = "32GiB"', "ram = 32", "ram: '32' would mean 32 bytes"),
+        ('ram = "32GiB"', "ram = 32GiB", "not valid TOML"),
+        ('ram = "32GiB"', "", "ram is missing"),
+        ("cores", "Cores", "Did you mean cores?"),
+        ("cores = 6", "cores = 6.5", "not a whole number"),
+        ("cores = 6", 'cores = 6\nram_available = "40G"', "more than ram"),
+        ("cores = 6", "cores = 6\nversion = 2", "newer tightfit"),
+        ("42GB/s", "42Gb/s", "not a bandwidth"),
+        ("windows", "plan9", "not one of linux"),
+        ("compute_capability", "cores", "'cores' is not a key that belongs there"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, old, new, message):
+    with pytest.raises(BadInput, match=rf"pc\.toml.*{message}"):
+        read(tmp_path, TEXT.replace(old, new))
