@@ -2,14 +2,17 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from support import models
 from support.command import tightfit
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# Shrinking a failing plan can take many minutes.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 

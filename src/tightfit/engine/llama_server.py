@@ -46,6 +46,7 @@ class LlamaServerDriver:
             # Without a number, a flag that came later tells. In doubt, plan for larger buffers.
             lean_buffers=int(build[1]) >= LEAN_BUILD if build else dialect.has("--load-mode"),
             mtp="draft-mtp" in self._help,
+            skips_unused_mtp=dialect.has("--load-mode"),  # true of the builds that we have run
             gpu_expert_cache=dialect.has("--moe-cache-mib"),
             rpc=dialect.has("--rpc"),
         )
@@ -72,6 +73,9 @@ class LlamaServerDriver:
         environment = {**self._environment, "LLAMA_API_KEY": launch.key}
         if launch.paged:
             environment["GGML_BACKEND_PATH"] = str(LIBRARY)
+            # A build with its backends linked in reads that only when a flag names a device.
+            if "--override-tensor" not in arguments:
+                arguments += ["--override-tensor", "^$=CPU"]
         return Command(arguments, environment)
 
     @cached_property

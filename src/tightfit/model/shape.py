@@ -57,6 +57,7 @@ class Shape:
     experts_used: int
     projector_bytes: int
     known: bool
+    drafts_always_loaded: bool = False  # as older engines do
 
 
 class _Keys:

@@ -77,7 +77,7 @@ class _Sizes:
             expert_cache=settings.expert_cache,
             kv=self._kv[HOST],
             state=self._state[HOST],
-            compute=self._host_compute(self._graph),
+            compute=self._host_compute(self._graph) + self._pipeline(),
             draft=self._draft(HOST),
             vision=self._vision(HOST),
             repack=shape.largest_tensor if settings.repack else 0,  # it passes through a buffer
@@ -115,7 +115,8 @@ class _Sizes:
                 gpu.backend,
                 weights_copy=layout.largest_on_host if helps else 0,
                 cache_copy=helps and self._kv[HOST] > 0,
-            ),
+            )
+            + self._pipeline(),
             draft=self._draft(index),
             vision=vision,
             other=_DRIVER_ON_GPU.get(gpu.backend, _CUDA_ON_GPU),
@@ -127,6 +128,13 @@ class _Sizes:
         if gpus and (helped or not (layout.dense[HOST] or layout.experts[HOST])):
             return graph.inputs
         return graph.on_device("CPU")
+
+    def _pipeline(self) -> int:
+        """GPUs that hold the whole model between them work on four batches at once."""
+        settings = self._settings
+        overridden = settings.tensor_overrides or settings.cpu_moe_layers or settings.cpu_ffn_layers
+        whole = len(self._rig.gpus) > 1 and HOST not in self.layout.devices and not overridden
+        return 3 * self._graph.inputs if whole else 0
 
     def _draft(self, device: int) -> int:
         """MTP runs in a second context, with an f16 cache and buffers of its own."""

@@ -48,7 +48,8 @@ def choose(placer: Placer, wished: Settings) -> Settings | None:
     # Nothing may push dense weights off the GPU, unless some are off it anyway.
     spilled = placer.dense_spilled(settings)
     allowance = spilled + _NEGLIGIBLE if spilled else 0
-    for sacrifice in reversed(_open(placer)):
+    # Twice, since winning one back can make room for another: vision on the GPU frees RAM.
+    for sacrifice in 2 * _open(placer)[::-1]:
         options = [
             option
             for option in sacrifice.options(placer.rig.shape, settings, wished)

@@ -41,7 +41,8 @@ class Layout:
 
 
 def loaded_layers(shape: Shape, settings: Settings) -> tuple[Layer, ...]:
-    return shape.layers + (shape.draft_layers if settings.draft_tokens else ())
+    with_drafts = settings.draft_tokens or shape.drafts_always_loaded
+    return shape.layers + (shape.draft_layers if with_drafts else ())
 
 
 def layer_count(shape: Shape) -> int:
@@ -78,7 +79,7 @@ def placed_groups(
     """Each loaded group with its layer's index and its device. -ot comes before the rest."""
     named = {gpu.device: index for index, gpu in enumerate(gpus)}
     kept_back = {"moe": settings.cpu_moe_layers, "ffn": settings.cpu_ffn_layers, "other": 0}
-    for index, group in _groups(shape, settings.tensor_overrides, settings.draft_tokens > 0):
+    for index, group in _groups(shape, loaded_layers(shape, settings), settings.tensor_overrides):
         if group.forced:
             yield index, group, named.get(group.forced, HOST)
         else:
@@ -87,9 +88,8 @@ def placed_groups(
 
 @lru_cache(maxsize=16)
 def _groups(
-    shape: Shape, overrides: tuple[tuple[str, str], ...], drafting: bool
+    shape: Shape, layers: tuple[Layer, ...], overrides: tuple[tuple[str, str], ...]
 ) -> list[tuple[int, Group]]:
-    layers = shape.layers + (shape.draft_layers if drafting else ())
     parts = {index: layer.tensors for index, layer in enumerate(layers)}
     parts[layer_count(shape) - 1] = shape.output
     groups = []

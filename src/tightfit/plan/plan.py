@@ -20,6 +20,7 @@ class Capabilities:
     no_pager: str | None = None  # why it cannot take the pager
     lean_buffers: bool = True  # from LEAN_BUILD on
     mtp: bool = True
+    skips_unused_mtp: bool = True
     gpu_expert_cache: bool = False
     rpc: bool = False
 

@@ -42,6 +42,7 @@ def make_plan(
     engine: Capabilities,
     calibration: Calibration | None = None,
 ) -> Plan:
+    shape = replace(shape, drafts_always_loaded=not engine.skips_unused_mtp)
     capacities = ram_capacity(machine, goal), vram_capacities(machine, goal)
     rig = Rig(shape, machine.gpus, *capacities, engine, calibration or Calibration())
     placer, wished = _set_out(rig, machine, goal)
