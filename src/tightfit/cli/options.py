@@ -37,7 +37,7 @@ def _option(name: str, flags: str, help: str, **details: Any) -> click.Option:
     return click.Option([name, *flags.split()], help=help, **details)
 
 
-def _shared_options() -> Iterator[click.Option]:
+def shared_options() -> Iterator[click.Option]:
     yield _option(
         "ram",
         "--ram",
@@ -84,7 +84,7 @@ def _shared_options() -> Iterator[click.Option]:
 
 def model_options(command: click.Command) -> click.Command:
     """Put MODEL first and the shared flags last. Their values arrive as keyword arguments."""
-    command.params = [click.Argument(["model"]), *command.params, *_shared_options()]
+    command.params = [click.Argument(["model"]), *command.params, *shared_options()]
     return command
 
 

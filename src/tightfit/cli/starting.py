@@ -38,8 +38,7 @@ def start(
 def _offer(lack: str, build: Build) -> bool:
     """Whether a build was installed. Nothing is fetched without a yes."""
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        say(f"{lack} `tightfit engine install` would fetch the {build.name} build.")
-        return False
+        return False  # the plan's notices name the command
     if not click.confirm(f"{lack} {build.reason} Download it now?", default=True, err=True):
         return False
     try:

@@ -52,6 +52,10 @@ _USER_SAMPLING_BITS = {
     **{"top_k": 1, "top_p": 2, "min_p": 3},
     **{"temperature": 6, "repeat_last_n": 7, "repeat_penalty": 8},
 }
+_EXPORTS_NOTHING = (
+    "on Windows the embedded engine has nothing to attach to. `tightfit engine install` fetches a "
+    "llama-server that has"
+)
 _MOST_DEVICES = 128
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
@@ -73,9 +77,7 @@ class EmbeddedDriver:
         if not answers:
             raise diagnose(done.stdout.splitlines(), done.returncode)
         answer = json.loads(answers[0])
-        hidden = (
-            "the embedded engine exports nothing to attach to" if sys.platform == "win32" else None
-        )
+        hidden = _EXPORTS_NOTHING if sys.platform == "win32" else None
         capabilities = Capabilities(hidden or library_obstacle(), gpu_expert_cache=True)
         devices = tuple(Gpu(**device) for device in answer["devices"])
         return Description(f"xllamacpp {answer['version']}", capabilities, devices)
