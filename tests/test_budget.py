@@ -56,6 +56,16 @@ def test_the_ceiling_holds(granite, ceiling, paged):
     assert 0.7 * ceiling < sum(peaks) / 1024 < ceiling
 
 
+@pytest.mark.parametrize("name", ["tiny", "tiny_mtp", "gpt_oss"])
+def test_checkpoints_at_a_full_context(name, request):
+    flags = ("--context", "4k", "--ctx-checkpoints", "1", "-cram", "0")
+    model = request.getfixturevalue(name)
+    planned = json.loads(tightfit("plan", model, *flags, "--json").stdout)["ram"]["checkpoints"]
+    log = tightfit("run", model, "x" * 4000, "-n", "1", "--verbose", *flags).stderr
+    sizes = re.findall(r"created context checkpoint .* size = ([\d.]+) MiB", log)
+    assert 0.1 * planned < max(map(float, sizes)) * MiB < 1.02 * planned
+
+
 def test_a_load_corrects_the_next_plan(dense, monkeypatch, tmp_path):
     monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path))
 

@@ -44,6 +44,7 @@ def test_a_card_that_two_backends_see_counts_once():
         ("AMD Radeon 780M", True),
         ("AMD Radeon Graphics (RADV RENOIR)", True),
         ("Intel(R) Arc(TM) A770 Graphics", False),
+        ("Intel(R) Graphics (BMG G21)", False),
         ("AMD Radeon RX 6600M", False),
         ("AMD Radeon RX 7800 XT (RADV NAVI32)", False),
         ("AMD Radeon Graphics (RADV GFX1201)", False),
@@ -52,6 +53,11 @@ def test_a_card_that_two_backends_see_counts_once():
 )
 def test_integrated_gpus_by_name(name, integrated):
     assert is_integrated(Gpu(name, GiB)) == integrated
+
+
+def test_the_engines_word_beats_the_name():
+    listing = LISTING.replace("NVIDIA GeForce RTX 3080 Ti", "AMD Radeon Graphics")
+    assert [gpu.device for gpu in usable_gpus(parse_devices(listing))] == ["RPC0", "Vulkan1"]
 
 
 def test_nvml_with_a_query_that_the_driver_does_not_support(monkeypatch):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from standin import SHAPES
 from support import headers
 from support.command import tightfit
+from tightfit.errors import BadInput
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.plan.layout import HOST, layout_of
 from tightfit.plan.plan import Capabilities
@@ -83,11 +84,11 @@ def test_the_page_has_a_bar_and_a_table_for_each_tier(hollow_35b):
         assert words in page
 
 
-def plan(shape, vram, ram=32, engine=None, **pinned):
+def plan(shape, vram, ram=32, engine=None, ceiling=None, **pinned):
     sizes = vram if isinstance(vram, list) else [vram]
     gpus = tuple(Gpu("card", int(gib * GiB), device=f"CUDA{n}") for n, gib in enumerate(sizes))
     machine = Machine("test", "linux", 64 * GiB, int(ram * GiB), cores=6, gpus=gpus)
-    return make_plan(shape, machine, Goal(pinned), engine or Capabilities())
+    return make_plan(shape, machine, Goal(pinned, vram=ceiling), engine or Capabilities())
 
 
 def codes(planned):
@@ -100,7 +101,7 @@ def test_a_model_that_fits_gets_mtp_vision_and_a_longer_context():
     assert (planned.settings.draft_tokens, planned.settings.kv_k) == (2, "f16")
     assert planned.settings.context == 65_536
     assert planned.budget.gpus[0].vision > 900 * MiB
-    assert planned.budget.ram.weights == DENSE.input_bytes
+    assert planned.budget.ram.weights == DENSE.inputs[0].size
 
 
 def test_the_cheapest_things_go_first():
@@ -151,7 +152,37 @@ def test_the_gpu_expert_cache_replaces_expert_layers_where_the_engine_has_it():
 def test_tensor_overrides_are_counted():
     planned = plan(MOE, 24, context=4096, tensor_overrides=((r"blk\.[0-9]\..*_exps", "CPU"),))
     moved = sum(layer.expert_bytes for layer in MOE.layers[:10])
-    assert planned.budget.ram.weights == MOE.input_bytes + moved
+    assert planned.budget.ram.weights == MOE.inputs[0].size + moved
+
+
+def test_the_embeddings_follow_an_override_too():
+    before, after = (
+        plan(SMALL, 24, context=4096, tensor_overrides=moved).budget
+        for moved in ((), (("token_embd", "CUDA0"),))
+    )
+    assert after.gpus[0].weights - before.gpus[0].weights == before.ram.weights > 500 * MiB
+    assert after.ram.weights == 0
+
+
+@pytest.mark.parametrize(("cards", "ceiling"), [([7, 8], 3 * GiB), ([0.4, 8], None)])
+def test_a_card_that_is_of_no_use_makes_nothing_worse(cards, ceiling):
+    alone, both = (plan(MOE, each, ceiling=ceiling) for each in (cards[1:], cards))
+    assert both.budget.gpus[1] == alone.budget.gpus[0]
+    settings, gpus = both.for_the_engine()
+    assert (settings, [gpu.device for gpu in gpus]) == (alone.settings, ["CUDA1"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "pinned", "message"),
+    [
+        (DENSE, {"gpu_expert_cache": GiB}, "no experts to cache"),
+        (MOE, {"gpu_expert_cache": 8 * MiB}, "Give --moe-cache-mib 32 or more"),
+        (DENSE, {"spec_type": "ngram-mod", "draft_tokens": 4}, "is for draft-mtp"),
+    ],
+)
+def test_pins_that_cannot_work_are_refused(shape, pinned, message):
+    with pytest.raises(BadInput, match=message):
+        plan(shape, 8, **pinned)
 
 
 def test_a_card_too_small_for_anything_is_left_alone():

@@ -11,6 +11,7 @@ from tightfit.units import MiB
     ("line", "code"),
     [
         ("allocating 1401.75 MiB on device 0: cudaMalloc failed: out of memory", "out-of-vram"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "out-of-vram"),
         ("CUDA error: out of memory", "out-of-vram"),
         ("error loading model: unable to allocate Vulkan0 buffer", "out-of-vram"),
         ("error loading model: unable to allocate CPU_REPACK buffer", "out-of-ram"),

@@ -7,15 +7,17 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import gguf
 import numpy as np
 import pytest
+
+from support.loopback import QuietHandler
 
 # Imported before HF_ENDPOINT is set: huggingface_hub would keep that value for later tests.
 from tightfit.model.hub import repository
@@ -96,7 +98,7 @@ class Hub:
     sent: int = 0  # bytes of files
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     hub: Hub
 
     def do_GET(self) -> None:
@@ -134,17 +136,6 @@ class _Handler(BaseHTTPRequestHandler):
             body = body[: hub.allowance - hub.sent]
         hub.sent += len(body)
         self._answer(206 if span else 200, body, {"Content-Length": str(len(content))})
-
-    def _answer(self, status: int, body: bytes = b"", headers: dict | None = None) -> None:
-        with suppress(ConnectionError):  # a client that has seen enough
-            self.send_response(status)
-            for key, value in ({"Content-Length": str(len(body))} | (headers or {})).items():
-                self.send_header(key, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-    def log_message(self, *arguments) -> None:
-        pass
 
 
 def _listed(name: str, content: bytes) -> dict:

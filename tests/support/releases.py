@@ -7,13 +7,14 @@ import random
 import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from support.loopback import QuietHandler
 from tightfit.engine.install import download, store, web, wheel
 
 RELEASES = "/api/repos/ggml-org/llama.cpp/releases"
@@ -130,7 +131,7 @@ class Publisher:
         return f"sha256:{sha256}" if self.list_checksums else None
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     publisher: Publisher
 
     def do_GET(self) -> None:
@@ -160,17 +161,6 @@ class _Handler(BaseHTTPRequestHandler):
         body = content[: publisher.cut_after.pop(0)] if publisher.cut_after else content
         publisher.sent += len(body)
         self._answer(206 if span else 200, body, {"Content-Length": str(len(content))})
-
-    def _answer(self, status: int, body: bytes = b"", headers: dict | None = None) -> None:
-        with suppress(ConnectionError):  # a client that has seen enough
-            self.send_response(status)
-            for key, value in ({"Content-Length": str(len(body))} | (headers or {})).items():
-                self.send_header(key, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-    def log_message(self, *arguments) -> None:
-        pass
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tightfit.engine.flags import cpu_overrides
 from tightfit.engine.process import HOST
 from tightfit.machine.machine import Gpu
 from tightfit.pager.attach import library_obstacle
-from tightfit.plan.plan import Capabilities
+from tightfit.plan.plan import Capabilities, Plan
 from tightfit.settings import spell
 from tightfit.units import MiB
 
@@ -57,6 +57,7 @@ _EXPORTS_NOTHING = (
     "llama-server that has"
 )
 _MOST_DEVICES = 128
+_NO_SPLIT = 0
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
@@ -102,7 +103,8 @@ class EmbeddedDriver:
 
 def engine_params(launch: Launch) -> dict[str, Any]:
     """Values for xllamacpp's CommonParams, by attribute path."""
-    model, settings, has_gpu = launch.model, launch.plan.settings, bool(launch.plan.machine.gpus)
+    settings, gpus = launch.plan.for_the_engine()
+    model, has_gpu = launch.model, bool(gpus)
     overrides = settings.tensor_overrides + cpu_overrides(
         settings, "cpu_moe_layers", "cpu_ffn_layers"
     )
@@ -123,14 +125,22 @@ def engine_params(launch: Launch) -> dict[str, Any]:
             for name, bit in _USER_SAMPLING_BITS.items()
             if getattr(settings, name) is not None
         ),
+        **_device_params(launch.plan),
         "n_gpu_layers": settings.gpu_layers if has_gpu else 0,
         "no_op_offload": not (has_gpu and settings.op_offload),
         "mmproj_use_gpu": has_gpu and settings.vision_on_gpu,
         "tensor_buft_overrides": spell("tensor_overrides", overrides) or None,
-        "tensor_split": [*settings.tensor_split, *[0] * _MOST_DEVICES][:_MOST_DEVICES],
         "fit_params": launch.projecting,
         "warmup": not settings.paged,  # it would read experts that no prompt asked for
         "endpoint_slots": False,
         "verbosity": 4,  # the level at which buffer sizes are logged
     }
     return {name: value for name, value in params.items() if value is not None}
+
+
+def _device_params(plan: Plan) -> dict[str, Any]:
+    """The binding takes no list of devices. It can use one GPU or none, or else all of its own."""
+    _, used = plan.for_the_engine()
+    if len(used) > 1:
+        return {"tensor_split": [*plan.settings.tensor_split, *[0] * _MOST_DEVICES][:_MOST_DEVICES]}
+    return {"split_mode": _NO_SPLIT, "main_gpu": plan.machine.gpus.index(used[0]) if used else -1}

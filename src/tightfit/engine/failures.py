@@ -35,6 +35,7 @@ SIGNATURES = (
     Signature(
         "out-of-vram",
         r"Malloc failed: out of memory|(CUDA|ROCm) error: out of memory|ErrorOutOfDeviceMemory"
+        r"|the resource allocation failed|CUBLAS_STATUS_ALLOC_FAILED"
         r"|Device memory allocation of size|to allocate (CUDA|Vulkan|ROCm|SYCL|RPC)\d",
         "The GPU ran out of memory.",
         "Close programs that use the GPU, or give a smaller --vram or --context.",

@@ -48,7 +48,7 @@ class Dialect:
 def server_flags(
     model: Model, plan: Plan, dialect: Dialect, rpc: Sequence[str] = (), fit: bool = False
 ) -> list[Flag]:
-    settings, gpus = plan.settings, plan.machine.gpus
+    settings, gpus = plan.for_the_engine()
     flags = [Flag("--model", str(model.path))]
     if model.projector and settings.vision:
         flags.append(Flag("--mmproj", str(model.projector.path)))

@@ -19,7 +19,7 @@ from tightfit.units import MiB
 
 _FLAG_COLUMN = re.compile(r"^(?:--?[a-zA-Z][\w-]*,?\s+)+", re.M)
 _DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)$", re.M)
-_SHARED_MEMORY = re.compile(r"^.*ggml_vulkan: (\d+) = .*\| uma: 1", re.M)
+_SHARED_MEMORY = re.compile(r"^.*ggml_vulkan: (\d+) = .*\| uma: (\d)", re.M)
 _VERSION = re.compile(r"^version: (.*)$", re.M)
 _BUILD = re.compile(r"(?:^|build )(\d{4,6})\b")  # a build from a source archive has no number
 
@@ -96,14 +96,14 @@ class LlamaServerDriver:
 
 
 def parse_devices(listing: str) -> tuple[Gpu, ...]:
-    shared = {f"Vulkan{number}" for number in _SHARED_MEMORY.findall(listing)}
+    shared = {f"Vulkan{number}": uma == "1" for number, uma in _SHARED_MEMORY.findall(listing)}
     return tuple(
         Gpu(
             name=name,
             vram=int(total) * MiB,
             vram_used=max(int(total) - int(free), 0) * MiB,
             device=device,
-            integrated=device in shared,
+            integrated=shared.get(device),
         )
         for device, name, total, free in _DEVICE.findall(listing)
         if int(total)  # BLAS and the like have no memory

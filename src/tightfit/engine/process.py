@@ -61,7 +61,7 @@ class Engine:
 
     def take_pager(self, job: PagerJob) -> None:
         self.pager = job
-        self._cleanup.callback(job.remove_file)
+        self._cleanup.callback(job.close)
 
     def start(self, command: Command, until: Callable[[], bool] | None = None) -> None:
         """Return once the engine can generate, or `until` holds. Else leave no process behind."""

@@ -8,15 +8,19 @@ from tightfit.machine.machine import Gpu
 
 # Not every engine says which devices are integrated.
 _INTEGRATED = re.compile(
-    r"\b(UHD|HD|Iris)\b.*Graphics|Intel\S* (Arc\S* )?(\d+[VT] )?(Graphics|GPU)"
+    r"\b(UHD|HD|Iris)\b.*Graphics|Intel\S* (Arc\S* )?(\d+[VT] )?(Graphics|GPU)(?! \((BMG|DG))"
     r"|Radeon\S* (RX )?(Vega \d+ )?Graphics(?! \(RADV)|Radeon\S* \d{3}M|Radeon\S* 80\d0S"
-    r"|RADV (RENOIR|REMBRANDT|RAPHAEL|PHOENIX|RAVEN|VANGOGH|GFX1103|GFX115)|^Apple|Adreno|Mali",
+    r"|RADV (RENOIR|REMBRANDT|RAPHAEL|PHOENIX|RAVEN|VANGOGH|GFX1103|GFX115)|Adreno|Mali",
     re.I,
 )
 
 
 def is_integrated(gpu: Gpu) -> bool:
-    return not gpu.remote and (gpu.integrated or _INTEGRATED.search(gpu.name) is not None)
+    if gpu.name.startswith("Apple"):  # which the engine lists as a card
+        return True
+    if gpu.integrated is None:
+        return not gpu.remote and _INTEGRATED.search(gpu.name) is not None
+    return gpu.integrated
 
 
 def usable_gpus(devices: Sequence[Gpu], cards: Sequence[Gpu] = ()) -> tuple[Gpu, ...]:

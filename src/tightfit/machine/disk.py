@@ -1,5 +1,6 @@
 """What kind of disk a file lies on, and how fast it reads."""
 
+import io
 import mmap
 import os
 import sys
@@ -26,21 +27,19 @@ def measure_bandwidth(file: Path, seconds: float = 0.05) -> float | None:
         status = file.stat()
         if min(status.st_size, status.st_blocks * 512) < GiB // 4:  # small, or mostly a hole
             return None
-        descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
-        try:
-            return _time_reads(descriptor, status.st_size // _CHUNK, seconds)
-        finally:
-            os.close(descriptor)
+        with io.FileIO(os.open(file, os.O_RDONLY | os.O_DIRECT)) as stream:
+            return _time_reads(stream, status.st_size // _CHUNK, seconds)
     except OSError:
         return None
 
 
-def _time_reads(descriptor: int, chunks: int, seconds: float) -> float:
+def _time_reads(stream: io.FileIO, chunks: int, seconds: float) -> float:
     with mmap.mmap(-1, _CHUNK) as aligned:
-        os.preadv(descriptor, [aligned], 0)  # wakes the disk and maps the buffer
+        stream.readinto(aligned)  # wakes the disk and maps the buffer
         start, done = time.perf_counter(), 0
         for chunk in range(1, chunks):
-            done += os.preadv(descriptor, [aligned], chunk * 7919 % chunks * _CHUNK)
+            stream.seek(chunk * 7919 % chunks * _CHUNK)
+            done += stream.readinto(aligned) or 0
             if time.perf_counter() - start >= seconds:
                 break
         return done / (time.perf_counter() - start)

@@ -106,7 +106,7 @@ def _gpu(table: _Table, index: int, system: System) -> Gpu:
         device=f"{backend}{index}",
         bandwidth=table.read("bandwidth", parse_bandwidth),
         compute_capability=table.read("compute_capability", _version),
-        integrated=bool(table.read("integrated", _truth)),
+        integrated=table.read("integrated", _truth),
     )
 
 

@@ -30,7 +30,7 @@ class Gpu:
     bandwidth: float | None = None
     compute_capability: tuple[int, int] | None = None
     cuda_version: tuple[int, int] | None = None  # the newest that its driver runs
-    integrated: bool = False  # its memory is the machine's RAM
+    integrated: bool | None = None  # its memory is the machine's RAM; None if nobody said
 
     @property
     def backend(self) -> str:

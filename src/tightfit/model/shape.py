@@ -43,7 +43,7 @@ class Layer:
 class Shape:
     layers: tuple[Layer, ...]
     draft_layers: tuple[Layer, ...]  # MTP blocks, loaded only when they draft
-    input_bytes: int  # the embeddings, which always stay in RAM
+    inputs: tuple[Tensor, ...] = field(repr=False)  # the embeddings
     output: tuple[Tensor, ...] = field(repr=False)
     tied_bytes: int  # embeddings that are the output matrix too, and so are copied to its GPU
     largest_tensor: int
@@ -90,12 +90,11 @@ def shape_of(model: Model) -> Shape:
     for tensor in model.tensors.values():
         by_block[block_of(tensor)].append(tensor)
     layers = tuple(_layer(model, keys, index, by_block[index]) for index in range(blocks))
-    inputs = sum(tensor.size for tensor in by_block[None] if "token_embd" in tensor.name)
     embedding = model.tensors.get("token_embd.weight")
     return Shape(
         layers=layers[:main_blocks],
         draft_layers=layers[main_blocks:],
-        input_bytes=inputs,
+        inputs=tuple(tensor for tensor in by_block[None] if "token_embd" in tensor.name),
         output=tuple(tensor for tensor in by_block[None] if "token_embd" not in tensor.name),
         tied_bytes=embedding.size if embedding and "output.weight" not in model.tensors else 0,
         largest_tensor=max(tensor.size for tensor in model.tensors.values()),

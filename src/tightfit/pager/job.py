@@ -82,6 +82,11 @@ class PagerJob:
         with suppress(OSError):  # Windows keeps a mapped file
             self._path.unlink()
 
+    def close(self) -> None:
+        """Call it once the engine has ended. The counters stay readable."""
+        self._raw = _RawCounters.from_buffer_copy(self._raw)  # which lets go of the mapping
+        self.remove_file()
+
     def read(self) -> Counters:
         raw = self._raw
         hits, misses = raw.hits, raw.misses

@@ -3,7 +3,13 @@
 from collections import Counter
 from dataclasses import replace
 
-from tightfit.plan.caches import checkpoint_bytes, kv_bytes, state_bytes
+from tightfit.plan.caches import (
+    checkpoint_bytes,
+    draft_kv_bytes,
+    draft_settings,
+    kv_bytes,
+    state_bytes,
+)
 from tightfit.plan.calibration import load_key
 from tightfit.plan.compute import Graph, graph_of
 from tightfit.plan.expert_cache import smallest_expert_cache
@@ -56,9 +62,10 @@ class _Sizes:
             if layer.key_width:
                 self._kv[device] += kv_bytes(layer, settings)
             self._state[device] += state_bytes(layer, settings)
+        # The first card also computes prompts for the layers in RAM, on copies of their weights.
+        self._helper = rig.first_card if settings.op_offload else None
         on_gpu = rig.gpus and settings.vision_on_gpu
-        local = (index for index, gpu in enumerate(rig.gpus) if not gpu.remote)
-        self._vision_device = next(local, 0) if on_gpu else HOST
+        self._vision_device = (rig.first_card or 0) if on_gpu else HOST
 
     def corrected(self, tier: Tier, device: str) -> Tier:
         return self._rig.calibration.correct(tier, device, self.key)
@@ -73,7 +80,7 @@ class _Sizes:
         experts = 0 if settings.paged else self.layout.experts[HOST]
         return Tier(
             capacity=rig.ram,
-            weights=shape.input_bytes + self.layout.dense[HOST] + experts,
+            weights=self.layout.inputs[HOST] + self.layout.dense[HOST] + experts,
             expert_cache=settings.expert_cache,
             kv=self._kv[HOST],
             state=self._state[HOST],
@@ -96,9 +103,8 @@ class _Sizes:
     def _gpu(self, index: int) -> Tier:
         rig, settings, layout = self._rig, self._settings, self.layout
         gpu = rig.gpus[index]
-        weights = layout.dense[index] + layout.experts[index]
-        # The first card also computes prompts for the layers in RAM, on copies of their weights.
-        helps = index == 0 and settings.op_offload and not gpu.remote
+        weights = layout.inputs[index] + layout.dense[index] + layout.experts[index]
+        helps = index == self._helper
         vision = self._vision(index)
         if not (weights or helps or vision or index in layout.devices):
             return Tier(rig.vram[index])
@@ -124,7 +130,7 @@ class _Sizes:
 
     def _host_compute(self, graph: Graph) -> int:
         gpus, layout = self._rig.gpus, self.layout
-        helped = gpus and self._settings.op_offload and not gpus[0].remote
+        helped = self._helper is not None
         if gpus and (helped or not (layout.dense[HOST] or layout.experts[HOST])):
             return graph.inputs
         return graph.on_device("CPU")
@@ -137,15 +143,13 @@ class _Sizes:
         return 3 * self._graph.inputs if whole else 0
 
     def _draft(self, device: int) -> int:
-        """MTP runs in a second context, with an f16 cache and buffers of its own."""
         rig, shape = self._rig, self._rig.shape
         if not self._settings.draft_tokens:
             return 0
-        own = replace(self._settings, kv_k="f16", kv_v="f16")
-        graph = graph_of(shape, shape.draft_layers, own, rig.engine)
+        graph = graph_of(shape, shape.draft_layers, draft_settings(self._settings), rig.engine)
         if device != self.layout.devices[len(shape.layers)]:
             return graph.inputs if device == HOST else 0
-        kv = sum(kv_bytes(layer, own) for layer in shape.draft_layers)
+        kv = draft_kv_bytes(shape, self._settings)
         return kv + graph.on_device("CPU" if device == HOST else rig.gpus[device].backend)
 
     def _vision(self, device: int) -> int:

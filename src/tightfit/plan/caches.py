@@ -1,5 +1,6 @@
 """The sizes of the KV cache and the recurrent state, by the engine's own rules."""
 
+from dataclasses import replace
 from functools import cache
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -45,6 +46,20 @@ def state_bytes(layer: Layer, settings: Settings) -> int:
 
 
 def checkpoint_bytes(shape: Shape, settings: Settings) -> int:
-    """One checkpoint holds what cannot be rewound: recurrent state and sliding windows."""
+    """One checkpoint holds what cannot be rewound: recurrent state and sliding windows.
+
+    Builds until late 2026 also put the draft context's whole cache into each.
+    """
     sliding = sum(kv_bytes(layer, settings) for layer in shape.layers if layer.window)
-    return sum(layer.state_bytes for layer in shape.layers) + sliding // settings.slots
+    own = sum(layer.state_bytes for layer in shape.layers) + sliding // settings.slots
+    return own and own + draft_kv_bytes(shape, settings) // streams(settings)
+
+
+def draft_settings(settings: Settings) -> Settings:
+    """MTP runs in a second context, whose cache is f16."""
+    return replace(settings, kv_k="f16", kv_v="f16")
+
+
+def draft_kv_bytes(shape: Shape, settings: Settings) -> int:
+    layers = shape.draft_layers if settings.draft_tokens else ()
+    return sum(kv_bytes(layer, draft_settings(settings)) for layer in layers)

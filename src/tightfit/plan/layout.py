@@ -35,7 +35,8 @@ class Group(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     devices: list[int]  # of each block, and then of the output
-    dense: Counter[int]  # bytes by device, without the embeddings
+    inputs: Counter[int]  # bytes by device; the embeddings leave RAM only by -ot
+    dense: Counter[int]
     experts: Counter[int]
     largest_on_host: int  # of the blocks' tensors
 
@@ -70,18 +71,20 @@ def layout_of(shape: Shape, settings: Settings, gpus: Sequence[Gpu]) -> Layout:
             largest = max(largest, group.largest)
     if devices[-1] != HOST:
         dense[devices[-1]] += shape.tied_bytes
-    return Layout(devices, dense, experts, largest)
+    inputs: Counter[int] = Counter()
+    for tensor in shape.inputs:
+        inputs[_index_of(_forced(tensor, settings.tensor_overrides), gpus)] += tensor.size
+    return Layout(devices, inputs, dense, experts, largest)
 
 
 def placed_groups(
     shape: Shape, settings: Settings, gpus: Sequence[Gpu], devices: list[int]
 ) -> Iterator[tuple[int, Group, int]]:
     """Each loaded group with its layer's index and its device. -ot comes before the rest."""
-    named = {gpu.device: index for index, gpu in enumerate(gpus)}
     kept_back = {"moe": settings.cpu_moe_layers, "ffn": settings.cpu_ffn_layers, "other": 0}
     for index, group in _groups(shape, loaded_layers(shape, settings), settings.tensor_overrides):
         if group.forced:
-            yield index, group, named.get(group.forced, HOST)
+            yield index, group, _index_of(group.forced, gpus)
         else:
             yield index, group, HOST if index < kept_back[group.role] else devices[index]
 
@@ -96,15 +99,21 @@ def _groups(
     for index, tensors in parts.items():
         alike: dict[tuple[str, bool, str | None], list[Tensor]] = {}
         for tensor in tensors:
-            forced = next(
-                (to for pattern, to in overrides if re.search(pattern, tensor.name)), None
-            )
+            forced = _forced(tensor, overrides)
             alike.setdefault((_role(tensor), holds_experts(tensor), forced), []).append(tensor)
         for key, members in alike.items():
             sizes = [tensor.size for tensor in members]
             names = tuple(tensor.name for tensor in members)
             groups.append((index, Group(*key, sum(sizes), max(sizes), names)))
     return groups
+
+
+def _forced(tensor: Tensor, overrides: tuple[tuple[str, str], ...]) -> str | None:
+    return next((to for pattern, to in overrides if re.search(pattern, tensor.name)), None)
+
+
+def _index_of(buffer: str | None, gpus: Sequence[Gpu]) -> int:
+    return next((index for index, gpu in enumerate(gpus) if gpu.device == buffer), HOST)
 
 
 def _role(tensor: Tensor) -> str:

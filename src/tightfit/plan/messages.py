@@ -75,6 +75,13 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
         )
     if not budget.gpus and (settings.gpu_layers or goal.vram):
         yield "The engine has no GPU to use, so everything runs on the CPU."
+    in_ram = (
+        settings.cpu_moe_layers
+        or settings.cpu_ffn_layers
+        or settings.gpu_layers <= len(shape.layers)
+    )
+    if in_ram and not (settings.op_offload or settings.paged or "op_offload" in goal.pinned):
+        yield "There is no VRAM to copy weights into, so the CPU reads prompts for those in RAM."
     if budget.gpus and settings.kv_k != settings.kv_v:
         yield "With unequal K and V types, most GPU builds compute attention on the CPU."
     if settings.context > shape.trained_context:

@@ -1,10 +1,10 @@
 """What the planner takes and gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from tightfit.machine.machine import Machine
+from tightfit.machine.machine import Gpu, Machine
 from tightfit.settings import Settings
 
 RAM = "RAM"  # its name among the devices
@@ -112,6 +112,17 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.problem is None
+
+    def for_the_engine(self) -> tuple[Settings, tuple[Gpu, ...]]:
+        """Without the GPUs that hold nothing, on which the engine would still take memory."""
+        shares = [*self.settings.tensor_split, *[0] * len(self.machine.gpus)]
+        used = [
+            (gpu, share)
+            for gpu, tier, share in zip(self.machine.gpus, self.budget.gpus, shares, strict=False)
+            if tier.used or (share and self.settings.gpu_layers)
+        ]
+        split = tuple(share for _, share in used) if len(used) > 1 else ()
+        return replace(self.settings, tensor_split=split), tuple(gpu for gpu, _ in used)
 
     @property
     def tiers(self) -> dict[str, Tier]:

@@ -12,6 +12,8 @@ from tightfit.units import GiB, MiB
 # Left free for the desktop's ups and downs and the allocator's luck. Windows does not fail when
 # a card is overfull: it spills into RAM, and prompts take ten times as long.
 _VRAM_MARGIN = 256 * MiB
+# With less than this, a second card holds little but its driver and buffers.
+_LEAST_USEFUL = 512 * MiB
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,12 @@ class Rig:
     engine: Capabilities = field(default_factory=Capabilities)
     calibration: Calibration = field(default_factory=Calibration)
 
+    @property
+    def first_card(self) -> int | None:
+        """The first of this machine's GPUs that may be used."""
+        local = [index for index, gpu in enumerate(self.gpus) if not gpu.remote]
+        return next((index for index in local if self.vram[index]), local[0] if local else None)
+
 
 def ram_capacity(machine: Machine, goal: Goal) -> int:
     """What is available less a margin for the rest of the system, under the user's ceiling."""
@@ -32,14 +40,15 @@ def ram_capacity(machine: Machine, goal: Goal) -> int:
 
 
 def vram_capacities(machine: Machine, goal: Goal) -> tuple[int, ...]:
-    """The ceiling is for this machine's cards together, and is shared out by their free memory."""
-    usable = [max(gpu.vram - gpu.vram_used - _VRAM_MARGIN, 0) for gpu in machine.gpus]
-    local = sum(size for size, gpu in zip(usable, machine.gpus, strict=True) if not gpu.remote)
-    allowed = local if goal.vram is None else min(goal.vram, local)
+    """The ceiling is for all cards together. It goes to as few as it can, the freest first."""
+    sizes = [max(gpu.vram - gpu.vram_used - _VRAM_MARGIN, 0) for gpu in machine.gpus]
+    local = [index for index, gpu in enumerate(machine.gpus) if not gpu.remote]
+    left = sum(sizes) if goal.vram is None else goal.vram
+    for rank, index in enumerate(sorted(local, key=lambda index: -sizes[index])):
+        share = min(sizes[index], left)
+        sizes[index] = share if rank == 0 or share >= _LEAST_USEFUL else 0
+        left -= share
     return tuple(
-        min(
-            size if gpu.remote else size * allowed // (local or 1),
-            goal.ceilings.get(gpu.device, size),
-        )
-        for size, gpu in zip(usable, machine.gpus, strict=True)
+        min(size, goal.ceilings.get(gpu.device, size))
+        for size, gpu in zip(sizes, machine.gpus, strict=True)
     )

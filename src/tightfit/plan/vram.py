@@ -92,7 +92,7 @@ def _split(rig: Rig, settings: Settings, pinned: frozenset[str]) -> Settings:
 
     unused = last_true(lambda steps: sum(deal(steps)) == len(costs), 0, _FILL_STEPS - 1)
     counts = deal(unused or 0)
-    counts[0] += len(costs) - sum(counts)  # what does not fit shows as the first GPU's shortfall
+    counts[rooms.index(max(rooms))] += len(costs) - sum(counts)  # to show as its shortfall
     return replace(settings, tensor_split=tuple(counts))
 
 

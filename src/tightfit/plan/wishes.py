@@ -22,7 +22,7 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
         defaults = replace(defaults, spec_type="draft-mtp")
     settings = replace(defaults, **goal.pinned)
     _check_devices(settings, machine)
-    for decide in (_context, _rope, _cache_types, _drafts, _pager):
+    for decide in (_context, _rope, _cache_types, _drafts, _gpu_expert_cache, _pager):
         settings = decide(shape, settings, goal)
     return settings
 
@@ -127,7 +127,11 @@ def _drafts(shape: Shape, settings: Settings, goal: Goal) -> Settings:
     if "spec_type" not in goal.pinned and settings.draft_tokens:
         settings = replace(settings, spec_type="draft-mtp")
     if settings.spec_type != "draft-mtp":
-        return replace(settings, draft_tokens=0)
+        if settings.draft_tokens:
+            raise BadInput(
+                f"--spec-draft-n-max is for draft-mtp, not {settings.spec_type}. Leave it out."
+            )
+        return settings
     if not shape.draft_layers:
         raise BadInput(
             "This file has no MTP block to draft with. Use a file that has one, "
@@ -147,12 +151,22 @@ def _pager(shape: Shape, settings: Settings, goal: Goal) -> Settings:
         raise BadInput("--moe-cache-mib reads experts around the pager. Give only one of the two.")
     if goal.pinned.get("repack"):
         raise BadInput("The pager reads experts as they are in the file. Leave out --repack.")
+    _check_cache_size(shape, settings, settings.expert_cache, "--expert-cache", "M")
+    return replace(settings, repack=False)
+
+
+def _gpu_expert_cache(shape: Shape, settings: Settings, goal: Goal) -> Settings:
+    if settings.gpu_expert_cache:
+        _check_cache_size(shape, settings, settings.gpu_expert_cache, "--moe-cache-mib", "")
+    return settings
+
+
+def _check_cache_size(shape: Shape, settings: Settings, size: int, flag: str, unit: str) -> None:
     smallest = smallest_expert_cache(shape, settings)
     if not smallest:
-        raise BadInput("This model has no experts to page. Leave out --expert-cache.")
-    if settings.expert_cache < smallest:
+        raise BadInput(f"This model has no experts to cache. Leave out {flag}.")
+    if size < smallest:
         raise BadInput(
-            f"An expert cache of {format_size(settings.expert_cache)} cannot hold the experts "
-            f"that are in use at one time. Give --expert-cache {-(-smallest // MiB)}M or more."
+            f"An expert cache of {format_size(size)} cannot hold the experts that are in use at "
+            f"one time. Give {flag} {-(-smallest // MiB)}{unit} or more."
         )
-    return replace(settings, repack=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from tightfit.engine.catalogue import choose_driver
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import BadInput
-from tightfit.machine.devices import usable_gpus
+from tightfit.machine.devices import is_integrated, usable_gpus
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.nvml import nvidia_cards
@@ -61,6 +61,11 @@ class Survey:
         notices = [
             f"This engine cannot use the {card.name}. `tightfit engine install` may fix that."
             for card in self.idle_cards[:1]
+        ]
+        notices += [
+            f"The {gpu.name} counts as an integrated GPU, and is not used."
+            for gpu in self.description.devices
+            if is_integrated(gpu) and not self.machine.gpus
         ]
         notices += [RPC_WARNING] if self.setup.rpc else []
         return replace(plan, notices=(*plan.notices, *notices))
