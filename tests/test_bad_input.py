@@ -61,7 +61,7 @@ def test_a_busy_port(tiny):
 
 def test_too_little_ram_even_for_the_dense_part(hollow_35b):
     message = refused(1, "run", hollow_35b, "Hi", "--ram", "1G")
-    assert "1.54 GiB are weights that must stay in RAM" in message
+    assert "1.54 GiB are weights that must stay there" in message
     assert "raise --ram to" in message
 
 
@@ -69,7 +69,7 @@ def test_too_little_ram_even_for_the_dense_part(hollow_35b):
     ("flags", "cause"),
     [
         ("--ram lots", "'lots' is not a size"),
-        ("--ram 6", "Add a unit: 6G"),
+        ("--ram 6", "Add a unit, as in 6G"),
         ("--ram -1G", "'-1G' is not a size"),
         ("--context 0", "holds nothing"),
         ("--context 1e99", "not a usable number of tokens"),
@@ -87,6 +87,9 @@ def test_too_little_ram_even_for_the_dense_part(hollow_35b):
         ("-ot exps", "names no buffer"),
         ("-ot (=CPU", "not a regular expression"),
         ("-ot exps=CUDA7", "'CUDA7', which is not here"),
+        ("--no-mmap", "the plan decides how the model is loaded"),
+        ("-m other.gguf", "name the model without a flag"),
+        ("-tz 4", "No such option"),
         ("--api-key ,", "--api-key is empty"),
     ],
 )

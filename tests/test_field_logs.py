@@ -9,10 +9,11 @@ from gguf import GGMLQuantizationType as Type
 from standin import SHAPES
 from support import headers
 from tightfit.machine.machine import Gpu
+from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import Capabilities
 from tightfit.plan.rig import Rig
-from tightfit.settings import ALL_LAYERS, Settings
+from tightfit.settings import Settings
 from tightfit.units import GiB, MiB
 
 LINES = (Path(__file__).parent / "data/gpu-memory.jsonl").read_bytes().splitlines()

@@ -1,7 +1,7 @@
 """Plans for machines with GPUs. These are computed from headers; no GPU runs here."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -116,15 +116,26 @@ def test_the_cheapest_things_go_first():
 @pytest.mark.parametrize("vram", [12, 16, 17, 18, 19])
 def test_the_stated_memory_wins_a_concession_back(vram):
     planned = plan(DENSE, vram)
-    dearest = planned.concessions[-1]
-    others = {concession.message for concession in planned.concessions[:-1]}
+    undoing = {
+        "ubatch": {"ubatch": 512},
+        "vision-on-cpu": {"vision_on_gpu": True},
+        "drafts": {"spec_type": "draft-mtp", "draft_tokens": 2},
+        "kv-type": dict.fromkeys(
+            ("kv_k", "kv_v"), {"q4_0": "q8_0"}.get(planned.settings.kv_k, "f16")
+        ),
+        "dense-on-cpu": {"cpu_ffn_layers": 0},
+    }
+    assert planned.concessions
+    for concession in planned.concessions:
+        kept = replace(planned.settings, prompt_cache=0, checkpoints=1, **undoing[concession.code])
+        for extra, fits in ((concession.needs, True), (concession.needs - MiB, False)):
+            assert plan(DENSE, vram + extra / GiB, **asdict(kept)).fits == fits
 
-    def keeps_the_rest(extra):
-        richer = plan(DENSE, vram + extra / GiB)
-        return {concession.message for concession in richer.concessions} <= others
 
-    assert keeps_the_rest(dearest.needs)
-    assert not keeps_the_rest(dearest.needs - MiB)
+def test_a_cache_traded_for_experts_costs_what_it_saved():
+    (concession,) = plan(MOE, [], ram=6, context=102_400).concessions
+    assert concession.needs == pytest.approx(102_400 * (20_480 - 10_880), abs=MiB)
+    assert concession.flags == "--cache-type-k f16 --cache-type-v f16"
 
 
 def test_several_cards_are_filled_by_their_free_memory():

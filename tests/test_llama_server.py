@@ -91,6 +91,12 @@ def test_check_uses_its_projection(llama_server, granite):
         assert row["planned"] == pytest.approx(row["engine"], abs=MiB)
 
 
+def test_check_passes_on_the_cpu_too(llama_server, tiny):
+    assert (
+        tightfit("plan", tiny, "--engine", llama_server, "--vram", "0", "--check").returncode == 0
+    )
+
+
 def wrapped(folder, llama_server, code):
     """The real server behind a script that can misbehave first, as only a real card would."""
     path = folder / "llama-server"

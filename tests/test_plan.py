@@ -151,3 +151,16 @@ def test_the_json_contract(hollow_35b):
     assert {"weights", "kv", "state", "compute", "other", "expert_cache"} <= set(planned["ram"])
     assert planned["disk"]["experts"] > 15 * GiB
     assert planned["settings"]["context"] == 4096
+
+
+def test_flags_as_typed_for_llama_server(tiny):
+    flags = "--jinja --ctx_size=8192 -fa -np 2 -tb 3 --port 9000 --alias my_model --seed -1"
+    script = tightfit("plan", tiny, *flags.split(), "--emit", "sh").stdout
+    for words in (
+        "ctx-size 8192",
+        "flash-attn on",
+        "threads-batch 3",
+        "port 9000",
+        "alias my_model",
+    ):
+        assert f"  --{words} " in script

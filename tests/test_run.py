@@ -1,3 +1,4 @@
+import json
 import os
 import re
 
@@ -35,7 +36,14 @@ def test_thinking_goes_to_stderr(tiny):
     done = tightfit("run", tiny, "Hi", "-n", "5")
     assert (done.returncode, done.stdout) == (0, "")
     assert re.search(r"w\d+ w\d+", done.stderr)
-    assert "cut short" in done.stderr
+    assert "cut short: it reached -n" in done.stderr
+    assert "cut short: the context is full" in tightfit("run", tiny, "Hi", "-c", "256").stderr
+
+
+def test_json(tiny):
+    answer = json.loads(tightfit("run", tiny, "Hi", "-n", "5", "--json").stdout)
+    assert (answer["content"], answer["finish_reason"]) == ("", "length")
+    assert len(answer["reasoning_content"].split()) == answer["timings"]["predicted_n"] == 5
 
 
 def test_a_piped_prompt_is_utf8_whatever_the_locale(tiny):

@@ -147,6 +147,8 @@ def test_the_engine_dies_with_the_server_even_in_a_stream(tiny, name):
             lines = response.iter_lines()
             next(lines)
             server.process.send_signal(signal.Signals[name])
+            if name != "SIGKILL":
+                assert "tightfit is shutting down" in [line for line in lines if line][-1]
             eventually(lambda: has_ended(engine) and has_ended(server.process))
         assert server.process.stderr.read().strip() == ""
 

@@ -23,7 +23,8 @@ SHARED = """\
 ## Flags of `run`, `serve` and `plan`
 
 llama.cpp's flags have llama.cpp's meaning. A flag that is given is pinned, and the planner chooses
-the rest. `LLAMA_ARG_*` variables are ignored, since the plan would not count them.
+the rest. `LLAMA_ARG_*` variables are ignored, since the plan would not count them. `--host`,
+`--port`, `--api-key` and `--alias` matter to `serve` and `plan --emit`.
 """
 
 

@@ -24,7 +24,7 @@ def parse_size(text: str) -> int:
     if size == 0:
         raise BadInput(f"A size of {text!r} holds nothing. Write it like 6G, 1.5G or 512M.")
     if size < MiB and not match[2]:
-        raise BadInput(f"{text!r} would mean {size:,} bytes. Add a unit: {match[1]}G or M.")
+        raise BadInput(f"{text!r} would mean {size:,} bytes. Add a unit, as in {match[1]}G.")
     return size
 
 

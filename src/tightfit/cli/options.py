@@ -11,10 +11,13 @@ from tightfit.engine.catalogue import named_driver
 from tightfit.errors import BadInput
 from tightfit.model.locate import locate
 from tightfit.model.model import Model, load_projector
+from tightfit.parsers import ALL_LAYERS, whole
 from tightfit.report.progress import terminal_progress
 from tightfit.runtime.survey import Setup, parse_workers
-from tightfit.settings import ALL_LAYERS, KNOBS, Goal
+from tightfit.settings import KNOBS, Goal
 from tightfit.units import parse_size, parse_tokens
+
+LOOPBACK = "127.0.0.1"
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -63,6 +66,22 @@ def shared_options() -> Iterator[click.Option]:
         type=Parsed(parse_workers, "HOST:PORT"),
         multiple=True,
     )
+    yield _option("as_json", "--json", "Print the result as JSON.", is_flag=True)
+    yield _option("host", "--host", f"Address to serve on. Default: {LOOPBACK}.", metavar="HOST")
+    yield _option(
+        "port",
+        "--port",
+        "Port to serve on; 0 picks one. Default: 8080.",
+        type=Parsed(whole(0, 65535), "N"),
+    )
+    yield _option(
+        "api_key",
+        "--api-key",
+        "Require this key, or one of several with commas between them. `serve` also reads "
+        "TIGHTFIT_API_KEY.",
+        metavar="KEY",
+    )
+    yield _option("alias", "-a --alias", "The model's name in the API.", metavar="NAME")
     yield _option("no_pager", "--no-pager", "Leave paging to the OS.", is_flag=True)
     yield _option(
         "total_context",

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Request, model_options
+from tightfit.engine.flags import Flag
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
 from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
@@ -18,11 +20,10 @@ from tightfit.runtime.survey import plan_elsewhere, survey
 
 
 @model_options
-@click.command()
+@click.command(cls=ModelCommand)
 @click.option("--machine", type=Path, metavar="FILE", help="Plan for the machine in a TOML file.")
 @click.option("--check", is_flag=True, help="Compare with the engine's own projection.")
 @click.option("--emit", type=click.Choice(list(WRITERS)), help="Write it for plain llama-server.")
-@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, in bytes.")
 def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **shared: Any) -> None:
     """Show what would go where, without loading or downloading anything."""
     if emit and (as_json or check):
@@ -50,6 +51,10 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         )
     elif planned.fits:
         program, flags = plain_command(model, planned, setup, here=not machine)
+        door = {name: shared[name] for name in ("host", "port", "api_key", "alias")}
+        flags += [
+            Flag(f"--{name.replace('_', '-')}", str(v)) for name, v in door.items() if v is not None
+        ]
         click.echo("\n".join(plan_lines(model.name, planned)), err=True)
         if planned.settings.paged:
             click.echo("Plain llama-server has no pager: the OS will page, and slowly.", err=True)

@@ -2,51 +2,62 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import click
 
+from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import say, start, verbose_option
 from tightfit.errors import BadInput, TightfitError
-from tightfit.report.answer import print_answer
+from tightfit.report.answer import print_answer, print_answer_as_json
 from tightfit.runtime.chat import Chat
+
+_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves."
 
 
 @model_options
-@click.command()
+@click.command(cls=ModelCommand)
 @click.argument("prompt", required=False)
 @verbose_option
-def run(prompt: str | None, verbose: bool, **shared: Any) -> None:
+def run(prompt: str | None, verbose: bool, as_json: bool, **shared: Any) -> None:
     """Answer PROMPT with MODEL and exit. Without a prompt, chat.
 
-    A PROMPT of `-` is read from standard input.
+    A PROMPT of `-` is read from standard input. With --json each answer is one line, with its
+    `content`, `reasoning_content`, `finish_reason` and `timings`.
     """
-    request = Request.of(shared)
+    # There is only ever one conversation, so nothing would enter a prompt cache.
+    request = Request.of(shared | {"prompt_cache": shared["prompt_cache"] or 0})
+    show = print_answer_as_json if as_json else print_answer
     if prompt is not None:
         prompt = sys.stdin.read() if prompt == "-" else os.fsencode(prompt).decode(errors="replace")
         if not prompt.strip():
             raise BadInput("The prompt is empty. Give one, or leave it out to chat.")
-    with start(request, verbose).engine as engine:
+    running = start(request, verbose)
+    with running.engine:
+        chat = Chat(running.engine, running.plan.settings.context)
         if prompt is None:
-            _converse(Chat(engine))
+            _converse(chat, show)
         else:
-            print_answer(Chat(engine), prompt)
+            show(chat, prompt)
 
 
-def _converse(chat: Chat) -> None:
+def _converse(chat: Chat, show: Callable[[Chat, str], None]) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  # gives input() editing and history
-        say("Ctrl-C stops an answer, /clear forgets the conversation, /exit leaves.")
+        say(_HELP)
     while (line := _next_line(interactive)) not in (None, "/exit"):
         if line == "/clear":
             chat.messages.clear()
+        elif line == "/help":
+            say(_HELP)
         elif line:
             try:
-                print_answer(chat, line)
+                show(chat, line)
             except (KeyboardInterrupt, TightfitError) as stop:
                 if not interactive or not chat.engine.alive:
                     raise
@@ -58,3 +69,8 @@ def _next_line(interactive: bool) -> str | None:
         return input("> " if interactive and sys.stdout.isatty() else "").strip()
     except EOFError:
         return None
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        say("\nType /exit to leave.")
+        return ""

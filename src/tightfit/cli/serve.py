@@ -1,50 +1,54 @@
 """`tightfit serve`."""
 
+import json
+import os
 from typing import Any
 
 import click
 
-from tightfit.cli.options import Request, model_options
+from tightfit.cli.habits import ModelCommand
+from tightfit.cli.options import LOOPBACK, Request, model_options
 from tightfit.cli.starting import say, start, verbose_option
 from tightfit.errors import BadInput
+from tightfit.plan.export import plan_json
+from tightfit.runtime.launch import Running
 from tightfit.server.access import Access
 from tightfit.server.serve import serve as run_server
 
 
 @model_options
-@click.command()
-@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
-@click.option(
-    "--port", default=8080, show_default=True, type=click.IntRange(0, 65535), help="0 picks one."
-)
-@click.option(
-    "--api-key",
-    envvar="TIGHTFIT_API_KEY",
-    show_envvar=True,
-    metavar="KEY",
-    help="Require this key, or one of several with commas between them.",
-)
+@click.command(cls=ModelCommand)
 @click.option("--allow-anyone", is_flag=True, help="Listen beyond loopback without a key.")
-@click.option("-a", "--alias", metavar="NAME", help="The model's name in the API.")
 @verbose_option
 def serve(
-    host: str,
-    port: int,
+    host: str | None,
+    port: int | None,
     api_key: str | None,
     allow_anyone: bool,
     alias: str | None,
     verbose: bool,
+    as_json: bool,
     **shared: Any,
 ) -> None:
-    """Serve MODEL with OpenAI's and Anthropic's APIs."""
+    """Serve MODEL with OpenAI's and Anthropic's APIs.
+
+    With --json it prints one line with its `url` and `plan` when it is ready.
+    """
     request = Request.of(shared)
-    keys = tuple(key.strip() for key in (api_key or "").split(",") if key.strip())
+    listed = os.environ.get("TIGHTFIT_API_KEY", "") if api_key is None else api_key
+    keys = tuple(key.strip() for key in listed.split(",") if key.strip())
     if api_key is not None and not keys:
         raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
+
+    def announce(address: str, running: Running) -> None:
+        say(f"Serving on {address} (for OpenAI clients: {address}/v1)")
+        if as_json:
+            click.echo(json.dumps({"url": address, "plan": plan_json(running.plan)}))
+
     run_server(
-        host,
-        port,
+        LOOPBACK if host is None else host,
+        8080 if port is None else port,
         Access(keys, any_host=allow_anyone),
-        start_engine=lambda: start(request, verbose, alias, offer_install=True),
-        announce=lambda address: say(f"Serving on {address} (API base: {address}/v1)"),
+        lambda: start(request, verbose, alias, offer_install=True),
+        announce,
     )

@@ -37,11 +37,15 @@ def allocated(log: Iterable[str], gpus: Sequence[Gpu]) -> Sizes:
 def projected(log: Iterable[str], gpus: Sequence[Gpu]) -> Sizes:
     """The first complete breakdown, all rows summed: the engine's own total omits repacking."""
     sizes: Sizes = defaultdict(Counter)
+    blas = False
     for line in log:
+        blas |= " - BLAS " in line
         if match := _BREAKDOWN.search(line):
             parts = zip(("weights", "caches", "compute"), match.groups()[2:], strict=True)
             sizes[_device(match[1], gpus)].update({part: int(n) * MiB for part, n in parts})
         elif sizes:
+            if blas and not gpus:  # it shares the CPU's buffer, which is then listed for both
+                sizes[RAM]["compute"] //= 2
             return sizes
     return {}
 

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType
 from tightfit.engine.command import Command
 from tightfit.engine.driver import Description, Launch
 from tightfit.engine.failures import diagnose
-from tightfit.engine.flags import cpu_overrides
+from tightfit.engine.flags import all_overrides
 from tightfit.engine.process import HOST
 from tightfit.machine.machine import Gpu
 from tightfit.pager.attach import library_obstacle
@@ -24,6 +24,7 @@ _SAME_MEANING = {
     "slots": "n_parallel",
     "kv_unified": "kv_unified",
     "threads": "cpuparams.n_threads",
+    "batch_threads": "cpuparams_batch.n_threads",
     "batch": "n_batch",
     "ubatch": "n_ubatch",
     "checkpoints": "n_ctx_checkpoints",
@@ -105,9 +106,7 @@ def engine_params(launch: Launch) -> dict[str, Any]:
     """Values for xllamacpp's CommonParams, by attribute path."""
     settings, gpus = launch.plan.for_the_engine()
     model, has_gpu = launch.model, bool(gpus)
-    overrides = settings.tensor_overrides + cpu_overrides(
-        settings, "cpu_moe_layers", "cpu_ffn_layers"
-    )
+    overrides = all_overrides(settings, "cpu_moe_layers", "cpu_ffn_layers")
     params = {target: getattr(settings, name) for name, target in _SAME_MEANING.items()}
     params |= {
         "model.path": str(model.path),

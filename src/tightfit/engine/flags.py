@@ -18,6 +18,7 @@ _GPU_ONLY = (
     *("op_offload", "vision_on_gpu"),
 )
 _SPELLED_ELSEWHERE = ("context", "expert_cache", "tensor_overrides")
+MATCHES_NOTHING = ("^$", "CPU")
 _DEFAULTS = Settings()
 
 
@@ -64,8 +65,7 @@ def server_flags(
         for name in ("cpu_moe_layers", "cpu_ffn_layers")
         if gpus and not dialect.first_of(KNOBS[name].flags)
     ]
-    # The first override that matches wins, so the user's go before those that the counts make.
-    if overrides := settings.tensor_overrides + cpu_overrides(settings, *lacking):
+    if overrides := all_overrides(settings, *lacking):
         flags.append(Flag("--override-tensor", spell("tensor_overrides", overrides)))
     skipped = {*_SPELLED_ELSEWHERE, *lacking, *(() if gpus else _GPU_ONLY)}
     for name in KNOBS:
@@ -93,14 +93,16 @@ def _knob(name: str, settings: Settings, dialect: Dialect) -> Iterator[Flag]:
             yield Flag(dialect.require(*(knob.flags if value else knob.off_flags)))
 
 
-def cpu_overrides(settings: Settings, *names: str) -> tuple[tuple[str, str], ...]:
-    """--n-cpu-moe and --n-cpu-ffn as tensor overrides, for engines that lack them."""
+def all_overrides(settings: Settings, *counts: str) -> tuple[tuple[str, str], ...]:
+    """The user's, which win, and then --n-cpu-moe and --n-cpu-ffn for engines that lack them."""
     patterns = {"cpu_moe_layers": MOE_PATTERN, "cpu_ffn_layers": FFN_PATTERN}
-    return tuple(
+    overrides = settings.tensor_overrides + tuple(
         (rf"blk\.({'|'.join(map(str, range(min(count, 1024))))}){patterns[name]}", "CPU")
-        for name in names
+        for name in counts
         if (count := getattr(settings, name))
     )
+    # Pipelining has no flag, but any override turns it off.
+    return overrides or (() if settings.pipeline else (MATCHES_NOTHING,))
 
 
 def flatten(flags: Sequence[Flag]) -> list[str]:

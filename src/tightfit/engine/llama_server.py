@@ -9,7 +9,7 @@ from pathlib import Path
 from tightfit.engine.command import Command
 from tightfit.engine.driver import Description, Launch
 from tightfit.engine.failures import diagnose
-from tightfit.engine.flags import Dialect, flatten, server_flags
+from tightfit.engine.flags import MATCHES_NOTHING, Dialect, flatten, server_flags
 from tightfit.engine.process import HOST
 from tightfit.errors import BadInput, EngineError
 from tightfit.machine.machine import Gpu
@@ -75,7 +75,7 @@ class LlamaServerDriver:
             environment["GGML_BACKEND_PATH"] = str(LIBRARY)
             # A build with its backends linked in reads that only when a flag names a device.
             if "--override-tensor" not in arguments:
-                arguments += ["--override-tensor", "^$=CPU"]
+                arguments += ["--override-tensor", "=".join(MATCHES_NOTHING)]
         return Command(arguments, environment)
 
     @cached_property

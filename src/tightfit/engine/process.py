@@ -29,6 +29,7 @@ class Engine:
         self.pager: PagerJob | None = None
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self._echo = echo
+        self._killed_by_us = False
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -76,10 +77,13 @@ class Engine:
             self.pager.remove_file()
 
     def stop(self) -> None:
+        self._killed_by_us |= hasattr(self, "_child") and self.alive
         self._cleanup.close()
 
     def failure(self) -> EngineFailure:
         """Why the engine ended. Call it once it has, or when a connection to it broke."""
+        if self._killed_by_us:
+            return EngineFailure("stopped", "tightfit is shutting down.")
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(timeout=2)
         self._log_reader.join(timeout=2)

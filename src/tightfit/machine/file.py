@@ -27,8 +27,9 @@ _VRAM_USED = {"linux": 400 * MiB, "wsl2": 700 * MiB, "windows": 700 * MiB, "maco
 
 
 def read_machine(path: Path) -> Machine:
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # from text copied off a web page
     try:
-        return _machine(_Table(tomllib.loads(read_text(path)), _MACHINE_KEYS), path.stem)
+        return _machine(_Table(tomllib.loads(text), _MACHINE_KEYS), path.stem)
     except tomllib.TOMLDecodeError as error:
         raise BadInput(
             f'{path} is not valid TOML: {error}. Write each line like ram = "32GiB".'

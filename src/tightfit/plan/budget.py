@@ -138,9 +138,11 @@ class _Sizes:
     def _pipeline(self) -> int:
         """GPUs that hold the whole model between them work on four batches at once."""
         settings = self._settings
-        overridden = settings.tensor_overrides or settings.cpu_moe_layers or settings.cpu_ffn_layers
-        whole = len(self._rig.gpus) > 1 and HOST not in self.layout.devices and not overridden
-        return 3 * self._graph.inputs if whole else 0
+        moved = settings.tensor_overrides or settings.cpu_moe_layers or settings.cpu_ffn_layers
+        vision = self._vision_device if settings.vision else HOST
+        in_use = {*self.layout.devices, self._helper, vision} - {None, HOST}
+        whole = len(in_use) > 1 and HOST not in self.layout.devices and not moved
+        return 3 * self._graph.inputs if whole and settings.pipeline else 0
 
     def _draft(self, device: int) -> int:
         rig, shape = self._rig, self._rig.shape

@@ -13,7 +13,7 @@ _LOADS_KEPT = 32
 _SHAPING = (
     *("context", "slots", "kv_unified", "kv_k", "kv_v", "flash_attention", "batch", "ubatch"),
     *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split", "tensor_overrides"),
-    *("gpu_expert_cache", "op_offload", "spec_type", "draft_tokens"),
+    *("gpu_expert_cache", "op_offload", "pipeline", "spec_type", "draft_tokens"),
 )
 
 ByDevice = Mapping[str, Mapping[str, float]]  # then by part

@@ -14,6 +14,7 @@ from tightfit.units import GiB, MiB
 SHORTEST_CONTEXT = 1024
 # Fewer displaced weights than this are not worth a concession.
 _NEGLIGIBLE = 256 * MiB
+_CONVERSATIONS_CACHED = 8  # at their full length
 _MOST_CHECKPOINTS, _LARGEST_PROMPT_CACHE = 32, 8 * GiB  # llama.cpp's defaults
 
 
@@ -107,6 +108,10 @@ def add_caches(placer: Placer, placed: Settings) -> Settings:
         more = budget_for(rig, placed).ram.free // 4 // each
         placed = replace(placed, checkpoints=min(placed.checkpoints + more, _MOST_CHECKPOINTS))
     if "prompt_cache" not in placer.pinned:
-        half = budget_for(rig, placed).ram.free // 2 // MiB * MiB
-        placed = replace(placed, prompt_cache=min(half, _LARGEST_PROMPT_CACHE))
+        budget = budget_for(rig, placed)
+        full = budget.ram.checkpoints + sum(
+            tier.kv + tier.state for tier in (budget.ram, *budget.gpus)
+        )
+        size = min(budget.ram.free // 2, _CONVERSATIONS_CACHED * full, _LARGEST_PROMPT_CACHE)
+        placed = replace(placed, prompt_cache=size // MiB * MiB)
     return placed

@@ -8,9 +8,9 @@ from tightfit.model.shape import Shape
 from tightfit.plan.budget import budget_for
 from tightfit.plan.placement import Placer
 from tightfit.plan.plan import Concession
-from tightfit.plan.vram import with_all_dense_layers, with_everything
+from tightfit.plan.vram import with_all_dense_layers
 from tightfit.plan.wishes import cache_type_obstacle
-from tightfit.settings import Settings
+from tightfit.settings import Settings, as_flags
 from tightfit.units import format_size
 
 
@@ -41,6 +41,7 @@ KV_TYPE = Sacrifice(
 )
 # The cheapest first. Dense layers on the GPU come after all of these, and the context last.
 SACRIFICES = (
+    Sacrifice("pipeline", ({"pipeline": False},), lambda *_: "The GPUs take turns on a prompt."),
     Sacrifice(
         "ubatch",
         ({"ubatch": 256}, {"ubatch": 128}),
@@ -65,30 +66,29 @@ def list_concessions(placer: Placer, chosen: Settings, wished: Settings) -> Iter
         options = sacrifice.options(placer.rig.shape, chosen, wished)
         if position := options.index(chosen):
             better = options[position - 1 if sacrifice is KV_TYPE else 0]
-            yield Concession(
-                sacrifice.code, sacrifice.describe(better, chosen), *_needs(placer, better)
-            )
+            change = {name: getattr(better, name) for name in sacrifice.steps[0]}
+            message = sacrifice.describe(better, chosen)
+            room = _room_for(placer, chosen, change)
+            yield Concession(sacrifice.code, message, *room, as_flags(change))
     if spilled := placer.dense_spilled(chosen):
         message = f"{format_size(spilled)} of dense weights are computed on the CPU."
-        yield Concession("dense-on-cpu", message, *_needs(placer, chosen))
-    if chosen.context < wished.context:
+        whole = with_all_dense_layers(placer.rig, chosen, placer.pinned)
         yield Concession(
-            "context",
-            f"The context is {chosen.context:,} tokens instead of {wished.context:,}.",
-            *_needs(placer, replace(chosen, context=wished.context)),
+            "dense-on-cpu", message, "vram", budget_for(placer.rig, whole).vram_shortfall
         )
+    if chosen.context < wished.context:
+        message = f"The context is {chosen.context:,} tokens instead of {wished.context:,}."
+        longer = placer.budget(replace(chosen, context=wished.context))
+        yield Concession("context", message, *_larger(longer.vram_shortfall, longer.ram_shortfall))
 
 
-def _needs(placer: Placer, better: Settings) -> tuple[str, int]:
-    """The tier that keeps the plan from `better`, and by how much."""
-    rig, budget = placer.rig, placer.budget(better)
-    if budget.ram_shortfall:
-        return "ram", budget.ram_shortfall
-    if not rig.gpus:
-        return "ram", budget.experts_on_disk
-    if missing := budget_for(rig, with_all_dense_layers(rig, better, placer.pinned)).vram_shortfall:
-        return "vram", missing
-    # It would fit, but was traded for weights: it returns when it displaces none.
-    if budget.experts_on_disk and better.draft_tokens:
-        return "ram", budget.experts_on_disk
-    return "vram", budget_for(rig, with_everything(rig, better, placer.pinned)).vram_shortfall
+def _room_for(placer: Placer, chosen: Settings, change: Mapping[str, Any]) -> tuple[str, int]:
+    """What the change needs if every weight is to stay where it is."""
+    before = placer.budget(chosen)
+    after = budget_for(placer.rig, replace(placer.place(chosen), **change))
+    to_disk = after.experts_on_disk - before.experts_on_disk
+    return _larger(after.vram_shortfall, after.ram_shortfall + to_disk)
+
+
+def _larger(vram: int, ram: int) -> tuple[str, int]:
+    return ("vram", vram) if vram > ram else ("ram", ram)

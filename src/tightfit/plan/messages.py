@@ -1,12 +1,11 @@
 """What a plan has to tell the user, beyond its figures."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.settings import KNOBS, Goal, spell
+from tightfit.settings import Goal, as_flags
 from tightfit.units import MiB, format_size
 
 _SLOW_DISK = 300e6
@@ -19,14 +18,14 @@ def explain_shortfall(plan: Plan, goal: Goal) -> str:
         if tier.free < 0:
             where = "RAM" if tier is budget.ram else f"VRAM on {device}"
             lines.append(
-                f"With {settings.context:,} tokens of context, this needs {format_size(tier.used)} "
-                f"of {where}: {-(tier.free // MiB):,} MiB more than the "
-                f"{format_size(tier.capacity)} it may use. Of that, {format_size(tier.weights)} "
-                f"are weights that must stay there, and {format_size(tier.kv)} the KV cache at "
-                f"{settings.kv_k}."
+                f"Even with every concession, {settings.context:,} tokens of context need "
+                f"{format_size(tier.used)} of {where}: {-(tier.free // MiB):,} MiB more than "
+                f"the {format_size(tier.capacity)} it may use. Of that, "
+                f"{format_size(tier.weights)} are weights that must stay there, and "
+                f"{format_size(tier.kv)} the KV cache at {settings.kv_k}."
             )
     if plan.nearest:
-        lines.append(f"It fits with {'; or with '.join(map(_flags, plan.nearest))}.")
+        lines.append(f"It fits with {'; or with '.join(map(as_flags, plan.nearest))}.")
     ways = []
     if budget.ram_shortfall:
         limited = goal.ram == budget.ram.capacity
@@ -38,19 +37,6 @@ def explain_shortfall(plan: Plan, goal: Goal) -> str:
         ways.append("use a smaller model or quantisation")
     lines.append(f"{'Or' if plan.nearest else 'To make it fit,'} {', or '.join(ways)}.")
     return "\n".join(lines)
-
-
-def _flags(change: Mapping[str, Any]) -> str:
-    words = []
-    for name, value in change.items():
-        knob = KNOBS[name]
-        if isinstance(value, bool):
-            words.append((knob.flags if value else knob.off_flags)[-1])
-        elif name in ("expert_cache", "tensor_overrides", "tensor_split"):
-            words.append(f"no {knob.flags[-1]}")
-        else:
-            words.append(f"{knob.flags[-1]} {spell(name, value)}")
-    return " ".join(words)
 
 
 def _more_ram(machine: Machine) -> str:
@@ -73,6 +59,11 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
             f"--ram allows {format_size(goal.ram)}, but only {format_size(budget.ram.capacity)} "
             "can be spared now, so the plan uses that."
         )
+    vram = sum(tier.capacity for tier in budget.gpus)
+    if goal.vram and 0 < vram < goal.vram:
+        yield f"--vram allows {format_size(goal.vram)}, but only {format_size(vram)} can be used."
+    if budget.gpus and not any(tier.used for tier in budget.gpus):
+        yield "Nothing is put on the GPU."
     if not budget.gpus and (settings.gpu_layers or goal.vram):
         yield "The engine has no GPU to use, so everything runs on the CPU."
     in_ram = (

@@ -86,6 +86,7 @@ class Concession:
     message: str
     tier: str  # "ram" or "vram"
     needs: int  # the bytes in that tier that would win it back
+    flags: str = ""  # which ask for it; the planner might spend those bytes on something dearer
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,6 @@ def with_all_dense_layers(rig: Rig, settings: Settings, pinned: frozenset[str]) 
     return _split(rig, replace(settings, **[fullest, *moves][-1]), pinned)  # type: ignore[arg-type]
 
 
-def with_everything(rig: Rig, settings: Settings, pinned: frozenset[str]) -> Settings:
-    fullest = next(retreat(rig, settings, pinned))
-    return _split(rig, replace(settings, **fullest), pinned)  # type: ignore[arg-type]
-
-
 def _fits(rig: Rig, settings: Settings) -> bool:
     return all(tier.free >= 0 for tier in gpu_tiers(rig, settings))
 

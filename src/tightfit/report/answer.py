@@ -1,5 +1,6 @@
 """A streamed answer: its text on stdout, and the thinking and the speed on stderr."""
 
+import json
 import re
 import sys
 from contextlib import closing
@@ -23,14 +24,30 @@ def print_answer(chat: Chat, prompt: str) -> None:
                 _write(piece.text, thinking)
     finally:
         _end_line(last, thinking)
-    if chat.cut_short:
-        click.echo("The answer was cut short: it reached -n or the end of the context.", err=True)
+    if chat.finish_reason == "length":
+        cause = (
+            "the context is full; a larger --context holds more"
+            if chat.is_full
+            else "it reached -n"
+        )
+        click.echo(f"The answer was cut short: {cause}.", err=True)
     if timings := chat.timings:
         speeds = (
             f"{timings['prompt_n']:,} prompt tokens at {timings['prompt_per_second']:,.1f}/s, "
             f"{timings['predicted_n']:,} generated at {timings['predicted_per_second']:,.1f}/s"
         )
         click.secho(speeds, err=True, dim=True)
+
+
+def print_answer_as_json(chat: Chat, prompt: str) -> None:
+    pieces = list(chat.ask(prompt))
+    answer = {
+        "content": "".join(piece.text for piece in pieces if not piece.thinking),
+        "reasoning_content": "".join(piece.text for piece in pieces if piece.thinking),
+        "finish_reason": chat.finish_reason,
+        "timings": chat.timings,
+    }
+    click.echo(json.dumps(answer))
 
 
 def _write(text: str, thinking: bool) -> None:

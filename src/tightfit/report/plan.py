@@ -6,6 +6,7 @@ import click
 
 from tightfit.plan.plan import RAM, Plan, Tier
 from tightfit.runtime.check import Comparison
+from tightfit.settings import KNOBS, spell
 from tightfit.units import MiB, format_size
 
 # A mark of its own for each part keeps the bar readable without colour.
@@ -19,7 +20,7 @@ _PARTS = {
     "vision": ("vision", "o", "cyan"),
     "repack": ("repacking", "%", "blue"),
     "checkpoints": ("checkpoints", "*", "green"),
-    "prompt_cache": ("prompt cache", "~", "green"),
+    "prompt_cache": ("prompt cache limit", "~", "green"),
     "other": ("other", "#", "white"),
 }
 _BAR_WIDTH = 60
@@ -80,11 +81,15 @@ def _describe_settings(plan: Plan) -> str:
             f" {'shared by' if settings.kv_unified else 'in each of'} {settings.slots} slots"
         )
     if plan.machine.gpus:
-        words.append(f"-ngl {settings.gpu_layers}")
-        kept_back = {"experts": settings.cpu_moe_layers, "FFNs": settings.cpu_ffn_layers}
-        words += [
-            f"{what} of {count} layers on the CPU" for what, count in kept_back.items() if count
-        ]
+        names = ("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_overrides")
+        chosen = {name: getattr(settings, name) for name in names}
+        words.append(
+            " ".join(
+                f"{KNOBS[name].flags[0]} {spell(name, value)}"
+                for name, value in chosen.items()
+                if value or name == "gpu_layers"
+            )
+        )
     words.append(f"{settings.threads} thread{'s' * (settings.threads > 1)}")
     if settings.spec_type != "none":
         words.append(f"drafts by {settings.spec_type.removeprefix('draft-')}")
@@ -95,7 +100,8 @@ def _describe_settings(plan: Plan) -> str:
 def _remarks(plan: Plan) -> Iterator[str]:
     for concession in plan.concessions:
         needs = -(-concession.needs // MiB)
-        yield f"{concession.message} {needs:,} MiB more {concession.tier.upper()} would undo that."
+        effect = f"make room for {concession.flags}" if concession.flags else "undo that"
+        yield f"{concession.message} {needs:,} MiB more {concession.tier.upper()} would {effect}."
     yield from plan.notices
 
 
@@ -127,7 +133,7 @@ def _table(rows: Sequence[tuple[str, str, str, int]]) -> Iterator[str]:
         bar, done = bar + click.style(mark * width, fg=colour), done + size
     yield f"  {bar}"
     for label, mark, colour, size in rows:
-        yield f"  {click.style(mark, fg=colour)} {label:<16}{size / MiB:>8,.0f} MiB"
+        yield f"  {click.style(mark, fg=colour)} {label:<19}{size / MiB:>8,.0f} MiB"
 
 
 def _rounded(speed: float) -> str:

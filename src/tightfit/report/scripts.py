@@ -72,6 +72,7 @@ def _llama_swap(program: str, name: str, flags: Sequence[Flag]) -> str:
         _refuse("llama-swap", word, r'\$\{|"|\\[\\$`]|\\$')
         return word if _PLAIN.fullmatch(word) and "\\" not in word else f'"{word}"'
 
+    flags = [flag for flag in flags if flag.name != "--port"]  # it assigns the ports
     lines = [quote(program), "--port ${PORT}", *_lines(flags, quote)]
     command = "".join(f"      {line}\n" for line in lines)
     return f"models:\n  {json.dumps(name, ensure_ascii=False)}:\n    cmd: |\n{command}"

@@ -20,20 +20,26 @@ class Piece:
 @dataclass
 class Chat:
     engine: Engine
+    context: int
     messages: list[dict[str, str]] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)  # of the last answer, from the engine
-    cut_short: bool = False
+    finish_reason: str | None = None
+
+    @property
+    def is_full(self) -> bool:
+        counts = (self.timings.get(key, 0) for key in ("cache_n", "prompt_n", "predicted_n"))
+        return sum(counts) >= self.context - 1
 
     def ask(self, prompt: str) -> Generator[Piece]:
         """Stream the answer. The turn joins the history once any of it has arrived."""
         question = {"role": "user", "content": prompt}
         answer = {"role": "assistant", "content": ""}
         history = [*self.messages, question]
-        self.timings, self.cut_short = {}, False
+        self.timings, self.finish_reason = {}, None
         for event in self._events({"messages": history, "stream": True}):
             self.timings = event.get("timings", self.timings)
             for choice in event.get("choices", ()):
-                self.cut_short = choice.get("finish_reason") == "length"
+                self.finish_reason = choice.get("finish_reason")
                 for part in ("reasoning_content", "content"):
                     if text := choice["delta"].get(part):
                         answer[part] = answer.get(part, "") + text

@@ -9,7 +9,7 @@ _API = {
         *("/v1/chat/completions/control", "/v1/completions", "/completions", "/completion"),
         *("/v1/responses", "/responses", "/v1/responses/input_tokens"),
         *("/v1/messages", "/v1/messages/count_tokens"),
-        *("/v1/embeddings", "/v1/rerank", "/v1/audio/transcriptions"),
+        "/v1/audio/transcriptions",
         *("/infill", "/tokenize", "/detokenize", "/apply-template"),
     },
 }

@@ -16,7 +16,7 @@ def serve(
     port: int,
     access: Access,
     start_engine: Callable[[], Running],
-    announce: Callable[[str], None],
+    announce: Callable[[str, Running], None],
 ) -> NoReturn:
     """The port is opened first, so a busy one is reported before any download or load."""
     if not (is_loopback(host) or access.keys or access.any_host):
@@ -29,7 +29,7 @@ def serve(
         running = start_engine()
         with running.engine as engine:
             gateway.connect(running)
-            announce(address_of(listener))
+            announce(address_of(listener), running)
             while engine.alive:  # on Windows, Ctrl-C does not interrupt a wait for a process
                 time.sleep(0.2)
             raise engine.failure()
