@@ -1,13 +1,14 @@
 """Start a server with only so much memory available, and time one request to it. Linux only."""
 
 import json
+import os
 import random
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -33,6 +34,12 @@ class Server:
     def bytes_read(self) -> int:
         return sum(process.io_counters().read_bytes for process in self.processes())
 
+    def pager(self) -> dict[str, float]:
+        """Its counters; none from a bare engine, or with the pager off."""
+        response = httpx.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
+        counters = (response.json()["pager"] if response.is_success else None) or {}
+        return {name: value for name, value in counters.items() if type(value) in (int, float)}
+
 
 @dataclass(frozen=True)
 class Result:
@@ -42,6 +49,7 @@ class Result:
     first_token_seconds: float  # since the launch
     gaps: list[float]
     bytes_per_token: float
+    pager: dict[str, float]  # its counters' growth for each generated token
 
 
 def squeezed(command: list[str], gib: float | None, model: Path) -> list[str]:
@@ -53,13 +61,17 @@ def squeezed(command: list[str], gib: float | None, model: Path) -> list[str]:
 
 
 @contextmanager
-def started(command: list[str], model: Path, gib: float | None = None) -> Iterator[Server]:
+def started(
+    command: list[str], model: Path, gib: float | None = None, environment: Mapping[str, str] = {}
+) -> Iterator[Server]:
+    """tightfit starts with an empty home, and so no saved hot set, unless `environment` has one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as home:
+        env = {**os.environ, "TIGHTFIT_HOME": home, **environment}
         whole = squeezed([*command, "--port", str(port)], gib, model)
-        process = psutil.Popen(whole, stdout=log, stderr=subprocess.STDOUT)
+        process = psutil.Popen(whole, stdout=log, stderr=subprocess.STDOUT, env=env)
         try:
             launched = _launch_time(process, gib is not None)
             while not _healthy(url):
@@ -98,9 +110,14 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
         **{"prompt": prompt, "n_predict": generate, "ignore_eos": True},
         **{"temperature": 1, "seed": 1, "stream": True, "return_tokens": True},
     }
-    tokens, times, read_before = [], [], 0
+    tokens, times, read_before, pager_before = [], [], 0, {}
     with httpx.stream(
-        "POST", f"{server.url}/completion", json=request, timeout=None, trust_env=False
+        "POST",
+        f"{server.url}/completion",
+        json=request,
+        timeout=None,
+        trust_env=False,
+        verify=False,
     ) as response:
         for line in response.raise_for_status().iter_lines():
             if not line.startswith("data: "):
@@ -108,7 +125,8 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
             event = json.loads(line[6:])
             if not event["stop"]:
                 times.append(time.perf_counter())
-                read_before = read_before if tokens else server.bytes_read()
+                if not tokens:
+                    read_before, pager_before = server.bytes_read(), server.pager()
                 tokens += event["tokens"]
     steps = max(generate - 1, 1)
     return Result(
@@ -118,4 +136,9 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
         first_token_seconds=times[0] - server.launched,
         gaps=[later - earlier for earlier, later in pairwise(times)],
         bytes_per_token=(server.bytes_read() - read_before) / steps,
+        pager={
+            name: (now - pager_before[name]) / steps
+            for name, now in server.pager().items()
+            if name in pager_before
+        },
     )

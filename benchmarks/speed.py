@@ -1,81 +1,71 @@
-"""Stock llama.cpp and tightfit side by side, cold, on a model larger than the memory available.
+"""tightfit, stock llama.cpp and the same engine with the whole model in RAM, side by side.
 
-    uv run python benchmarks/speed.py big.gguf
+    uv run python benchmarks/speed.py big.gguf granite.gguf
 
 Run nothing else meanwhile. Exits with 1 if a target is missed or the arms' tokens differ.
 """
 
 import argparse
 import json
-import statistics
-import subprocess
 import sys
+import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
-from harness import STOCK, TIGHTFIT, Result, complete, random_prompt, squeezed, started
-from tightfit.model.model import load_model
-from tightfit.model.shape import shape_of
-
-DECODE_TARGETS = {4096: 3.5, 102_400: 3.0}
-PREFILL_TARGET = 0.8
+from arms import Arm, filled_arms, large_model_arms, real_routing_arms
+from harness import Result, complete, started
+from table import Results, print_tables
+from tightfit.machine.disk import measure_bandwidth
 
 
-def planned_kv(model: Path, context: int, gib: float) -> str:
-    """Stock gets the same KV type, and so the same room for weights and the same tokens."""
-    command = [*TIGHTFIT, "plan", str(model), "--context", str(context), "--json"]
-    return json.loads(subprocess.check_output(squeezed(command, gib, model)))["settings"]["kv_k"]
+def run(arm: Arm, homes: Path) -> dict[str, Result]:
+    environment = {"TIGHTFIT_HOME": str(homes / arm.home)} if arm.home else {}
+    with started(arm.command, arm.model, arm.gib, environment) as server:
+        return {name: complete(server, *request) for name, request in arm.requests.items()}
 
 
-def compare(args: argparse.Namespace, context: int) -> dict[str, list[Result]]:
-    model = args.model
-    prompt = random_prompt(args.prompt, shape_of(load_model(model)).vocabulary)
-    arms = {
-        "stock": [*STOCK, str(model), "--kv", planned_kv(model, context, args.gib)],
-        "tightfit": [*TIGHTFIT, "serve", str(model)],
-    }
-    results: dict[str, list[Result]] = {arm: [] for arm in arms}
-    for _ in range(args.repetitions):
-        for arm, command in arms.items():
-            with started([*command, "--context", str(context)], model, args.gib) as server:
-                results[arm].append(result := complete(server, prompt, args.generate))
-            print(
-                f"{context} {arm}: prefill {result.prefill_tps:.1f}, decode "
-                f"{result.decode_tps:.2f}, {result.bytes_per_token / 1e6:.0f} MB a token",
-                file=sys.stderr,
-            )
+def read_journal(path: Path) -> Results:
+    results: Results = {}
+    for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+        name, answers = json.loads(line)
+        results.setdefault(name, []).append({key: Result(**each) for key, each in answers.items()})
     return results
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+def take_turns(arms: dict[str, Arm], repetitions: int, journal: Path) -> None:
+    for repetition in range(repetitions):
+        with tempfile.TemporaryDirectory() as homes:
+            for name, arm in arms.items():
+                if len(read_journal(journal).get(name, ())) > repetition:
+                    continue
+                answers = run(arm, Path(homes))
+                with journal.open("a", encoding="utf-8") as file:
+                    print(json.dumps([name, answers], default=asdict), file=file)
+                speeds = (
+                    f"{key} {r.prefill_tps:.1f}/{r.decode_tps:.2f}" for key, r in answers.items()
+                )
+                print(f"{name}: {', '.join(speeds)}", file=sys.stderr, flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--gib", type=float, default=6, help="memory available")
-    parser.add_argument("--prompt", type=int, default=512)
-    parser.add_argument("--generate", type=int, default=64)
+    parser.add_argument("model", type=Path, help="the 21 GB stand-in")
+    parser.add_argument("granite", type=Path, help="as `tightfit pull` prints it")
     parser.add_argument("--repetitions", type=int, default=3)
+    parser.add_argument("--depth", type=int, default=8192, help="of the filled context")
+    parser.add_argument("--journal", type=Path, help="keep the runs here, and resume from it")
     args = parser.parse_args()
 
-    print("| Context | Tokens/s | Stock | tightfit | Ratio | Target |\n|---|---|---|---|---|---|")
-    passed = True
-    for context, decode_target in DECODE_TARGETS.items():
-        results = compare(args, context)
-        for measure, target in (("decode", decode_target), ("prefill", PREFILL_TARGET)):
-            stock, ours = (
-                [getattr(result, f"{measure}_tps") for result in runs] for runs in results.values()
-            )
-            ratio = statistics.median(ours) / statistics.median(stock)
-            passed &= ratio >= target
-            cells = (f"{context // 1024}k", measure, spread(stock), spread(ours), f"{ratio:.2f}")
-            print(f"| {' | '.join(cells)} | {target} |", flush=True)
-        if len({tuple(result.tokens) for runs in results.values() for result in runs}) > 1:
-            print(f"The tokens differ between runs at {context}.")
-            passed = False
+    with tempfile.TemporaryDirectory() as folder:
+        journal = args.journal or Path(folder, "journal")
+        arms = large_model_arms(args.model) | real_routing_arms(args.granite)
+        take_turns(arms, args.repetitions, journal)
+        take_turns(filled_arms(args.model, args.depth, args.repetitions), 1, journal)
+        passed = print_tables(read_journal(journal), args.depth)
+    if bandwidth := measure_bandwidth(args.model, seconds=5):
+        print(f"\nThe disk reads {bandwidth / 1e9:.1f} GB/s, in 4 MiB reads one after another.")
     return int(not passed)
 
 

@@ -24,6 +24,13 @@ def private_home(tmp_path_factory):
     return users_own
 
 
+@pytest.fixture
+def fresh_home(monkeypatch, tmp_path):
+    """Without the measurements and hot sets of earlier tests."""
+    monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
 @pytest.fixture(scope="session")
 def granite(private_home):
     """A real MoE model, downloaded and converted on the first run."""

@@ -41,7 +41,7 @@ def test_gtx1060_fits_200k_with_all_attention_on_the_gpu(hollow_35b, ceiling):
     if ceiling:
         assert plan["ram"]["expert_cache"] >= 3e9
         assert plan["disk"]["experts"] > 10e9
-        assert not plan["settings"]["op_offload"]
+        assert plan["settings"]["op_offload"]
     else:
         assert plan["disk"]["experts"] == 0
 

@@ -16,10 +16,7 @@ from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.units import MiB
 
-
-@pytest.fixture(autouse=True)
-def no_earlier_measurements(monkeypatch, tmp_path):
-    monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("fresh_home")
 
 
 @pytest.mark.parametrize(
@@ -62,17 +59,6 @@ def test_a_small_vram_ceiling_gives_a_working_split(llama_server, granite):
     assert gpu.pop("capacity") == 500 * MiB >= sum(gpu.values())
     assert 0 < plan["settings"]["cpu_moe_layers"] < 24
     assert "Paris" in answer["content"]
-
-
-@pytest.mark.parametrize("placement", [("--vram", "0"), ("--n-cpu-moe", "6", "--no-op-offload")])
-def test_the_pager_attaches_and_changes_no_token(llama_server, merged, placement):
-    flags = (merged, "--engine", llama_server, "--context", "1k", "--no-repack", *placement)
-    prompt = list(range(300, 340))
-    with serving(*flags) as stock:
-        expected = stock.complete(prompt, n_predict=8).json()["tokens"]
-    with serving(*flags, "--expert-cache", "1M") as paged:
-        assert paged.complete(prompt, n_predict=8).json()["tokens"] == expected
-        assert paged.status()["pager"]["evictions"] > 100
 
 
 def test_it_is_found_on_the_path_and_chosen_for_its_gpu(llama_server, monkeypatch):

@@ -9,10 +9,13 @@ import sys
 import pytest
 
 from support import models
-from support.command import serving, tightfit
+from support.command import eventually, serving, tightfit
 from tightfit.model.model import holds_experts, load_model
-from tightfit.pager.job import PagerJob, Stack
+from tightfit.pager.job import PagerJob
+from tightfit.pager.weights import Division, Extent, PagedLayer
 from tightfit.units import MiB
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
 
 POOLS = {"granite": "80M", "gpt_oss": "200K"}  # about a tenth of the experts, or less
 
@@ -78,11 +81,62 @@ def test_draft_batches(tiny_mtp, drafts):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
-def test_the_engine_does_not_pull_the_file_in(granite):
+def test_the_dense_weights_are_resident_and_the_file_is_not_pulled_in(granite):
     with serving(granite, "--context", "1k", "--expert-cache", "100M") as server:
         server.complete(prompt(100), n_predict=4).raise_for_status()
         mapped = sum(part.rss for part in server.engine.memory_maps() if part.path == str(granite))
-    assert 100 * MiB < mapped < 200 * MiB  # 131 MiB are dense, of 1,355
+        dense_bytes = server.status()["pager"]["dense_bytes"]
+    tensors = load_model(granite).tensors.values()  # its embeddings are its output matrix too
+    assert dense_bytes == sum(tensor.size for tensor in tensors if not holds_experts(tensor))
+    assert mapped == 0
+
+
+def test_it_counts_each_experts_use(tiny):
+    with serving(tiny, "--expert-cache", "1M") as server:
+        before = server.status()["pager"]["layers"]
+        server.complete(prompt(100), n_predict=10).raise_for_status()
+        counters = server.status()["pager"]
+    routed = [
+        sum(b["uses"]) - sum(a["uses"]) for a, b in zip(before, counters["layers"], strict=True)
+    ]
+    # Each token chooses two. The last layer computes only those whose logits are wanted.
+    assert routed == [2 * 109] * 3 + [2 * 10]
+    assert [layer["layer"] for layer in counters["layers"]] == [0, 1, 2, 3]
+    assert (
+        0
+        < counters["seconds_waited"] + counters["seconds_in_experts"]
+        < counters["seconds_in_graphs"]
+    )
+
+
+def test_a_prompt_streams_and_leaves_the_hot_set(granite):
+    def answer():
+        before = server.status()["pager"]
+        server.complete("Once upon a time", n_predict=12).raise_for_status()
+        return server.status()["pager"]["misses"] - before["misses"]
+
+    with serving(granite, "--context", "1k", "--expert-cache", "900M", "-ub", "64") as server:
+        cold = answer()
+        assert server.status()["pager"]["bytes_streamed"] == 0
+        warm = [answer() for _ in range(3)][-1]
+        server.complete(prompt(128), n_predict=1).raise_for_status()
+        assert server.status()["pager"]["bytes_streamed"] > 100 * MiB
+        assert answer() - warm < (cold - warm) / 3
+
+
+def test_the_hot_set_is_loaded_at_the_next_start(merged):
+    def first_answer():
+        answer = outcome(server.complete(prompt(3), n_probs=3))
+        return answer, server.status()["pager"]["misses"]
+
+    with serving(merged, "--expert-cache", "100M") as server:
+        expected, misses = first_answer()
+        counters = server.status()["pager"]
+    assert misses > 50 and counters["bytes_preloaded"] == 0
+    with serving(merged, "--expert-cache", "100M") as server:
+        eventually(lambda: server.status()["pager"]["bytes_read"] == counters["bytes_read"])
+        before = server.status()["pager"]["misses"]
+        assert first_answer() == (expected, before)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be truncated there")
@@ -135,7 +189,8 @@ print("untouched" if ctypes.string_at(cpu, 128) == before else "patched")
 )
 def test_an_engine_that_it_cannot_prove_is_left_untouched(tiny, swaps, expected):
     """Swapping one of the real engine's functions for another makes it look like another build."""
-    job = PagerJob([Stack("blk.0.ffn_up_exps.weight", tiny, 0, 4096, 2)], MiB)
+    layer = PagedLayer(0, 2, [Extent("blk.0.ffn_up_exps.weight", tiny, 0, 8192)])
+    job = PagerJob(Division([layer]), MiB, readers=1)
     command = [sys.executable, "-c", ATTACH, json.dumps(swaps)]
     printed = subprocess.check_output(
         command, env=os.environ | job.environment, stderr=subprocess.STDOUT, text=True

@@ -119,6 +119,9 @@ class Settings:
     expert_cache: int = _setting(
         0, "--expert-cache", "Force the pager on, with this much RAM.", parse_size, "SIZE"
     )
+    pager_readers: int = _setting(
+        8, "--pager-readers", "Experts that the pager reads at once.", parsers.whole(1, 64)
+    )
     prompt_cache: int = _setting(
         0,
         "-cram --cache-ram",

@@ -1,10 +1,5 @@
-// Tests of the file reader, the cache and the feed. test_native.py builds them with sanitizers,
-// and wraps open() and pread() so that a test can play a file system that refuses or fails.
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <atomic>
-#include <cerrno>
+// Tests of the file reader, the cache, the feed and the dense weights. test_native.py builds them
+// with sanitizers, and for Windows.
 #include <cstring>
 #include <fstream>
 #include <memory>
@@ -13,49 +8,15 @@
 
 #include "cache.h"
 #include "check.h"
+#include "dense.h"
+#include "faults.h"
 #include "feed.h"
 
 using namespace tightfit;
 
 namespace {
 
-enum class Fault { none, refuse_direct_open, refuse_direct_read, io_error, short_reads, slow };
-std::atomic<Fault> fault{Fault::none};
-std::atomic<int> reads_under_way, most_reads_at_once, interruptions;
-
-}  // namespace
-
-extern "C" {
-int __real_open(const char*, int, ...);
-ssize_t __real_pread(int, void*, size_t, off_t);
-
-int __wrap_open(const char* path, int flags, ...) {
-    if (fault == Fault::refuse_direct_open && (flags & O_DIRECT)) return errno = EINVAL, -1;
-    return __real_open(path, flags);
-}
-
-ssize_t __wrap_pread(int file, void* buffer, size_t size, off_t offset) {
-    const bool direct = fcntl(file, F_GETFL) & O_DIRECT;
-    if (fault == Fault::refuse_direct_read && direct) return errno = EINVAL, -1;
-    if (fault == Fault::io_error) return errno = EIO, -1;
-    if (fault == Fault::short_reads) {
-        if (++interruptions % 3 == 0) return errno = EINTR, -1;
-        size = std::min(size, direct ? kSector : 1000);
-    }
-    if (fault == Fault::slow) {
-        const int now = ++reads_under_way;
-        int most = most_reads_at_once;
-        while (now > most && !most_reads_at_once.compare_exchange_weak(most, now)) continue;
-        usleep(50'000);
-        --reads_under_way;
-    }
-    return __real_pread(file, buffer, size, offset);
-}
-}
-
-namespace {
-
-constexpr int kExperts = 16;
+constexpr int kExperts = 16, kReaders = 4;
 constexpr size_t kSmall = 5000, kLarge = 3 * kSector;  // with and without a ragged end
 constexpr size_t kSmallSlot = 3 * kSector, kLargeSlot = 4 * kSector;
 const char* const kPath = "experts.bin";
@@ -73,7 +34,7 @@ struct Fixture {
         write(contents.size());
         file = std::make_unique<File>(kPath);
         for (Stack& stack : stacks) stack.file = file.get();
-        cache = std::make_unique<ExpertCache>(stacks, pool_bytes, 4, counters);
+        cache = std::make_unique<ExpertCache>(stacks, pool_bytes, kReaders, counters);
     }
 
     void write(size_t size) const {
@@ -91,6 +52,10 @@ struct Fixture {
         CHECK(cache->pin(matrix));
         CHECK(is_right(matrix, cache->wait(matrix)));
         cache->unpin(matrix);
+    }
+
+    void await_read(ExpertCache::Matrix matrix) const {
+        while (!cache->ready(matrix)) pause_briefly();
     }
 
     void use_all() {
@@ -119,6 +84,7 @@ TEST(a_large_pool_reads_each_matrix_once) {
     f.use_all();
     f.use_all();
     CHECK(f.counters.misses == 2 * kExperts && f.counters.hits == 2 * kExperts);
+    CHECK(f.counters.buffered_reads == 0 || File(kPath).buffered());
     CHECK(f.counters.evictions == 0 && f.counters.bytes_read == kExperts * (kSmall + kLarge));
 }
 
@@ -197,14 +163,14 @@ TEST(short_and_interrupted_reads_are_completed) {
     fault = Fault::short_reads;
     Fixture f(kSmallSlot + kLargeSlot, {kSmall, kLarge});
     f.use_all();
-    CHECK(interruptions > 4 * kExperts);
+    CHECK(reads_begun >= 4 * kExperts);
 }
 
 TEST(a_failed_read_is_never_served) {
     Fixture f(kSmallSlot);
     f.use(0);
     fault = Fault::io_error;
-    CHECK(contains(f.error_reading(1), "cannot read experts.bin: Input/output error"));
+    CHECK(contains(f.error_reading(1), "cannot read experts.bin: "));
     CHECK(!f.cache->cached(0) && !f.cache->cached(1));
     fault = Fault::none;
     f.use(1);
@@ -281,6 +247,114 @@ TEST(a_failed_feed_frees_its_slots) {
     CHECK(!error_of([&] { Feed(*f.cache, {{0, 0, 1, 0}, {1, 0, 1, 1}}, SIZE_MAX).next(0, 8); }).empty());
     fault = Fault::none;
     CHECK(f.cache->pin(2) && f.cache->pin(3));
+}
+
+TEST(the_feed_hands_out_what_has_arrived_before_what_was_cached) {
+    Fixture f(4 * kSmallSlot);
+    f.use(8);
+    f.use(9);
+    fault = Fault::stuck;
+    Feed feed(*f.cache, {{1, 0, 1, 1}, {8, 0, 1, 8}, {9, 0, 1, 9}}, SIZE_MAX);
+    CHECK(feed.next(0, 1).front().tag == 8);
+    fault = Fault::none;
+    f.await_read(1);
+    CHECK(feed.next(0, 1).front().tag == 1);
+}
+
+TEST(a_streamed_matrix_is_read_once_and_counts_as_a_miss) {
+    Fixture f(2 * kSmallSlot);
+    CHECK(f.cache->stream(1) && !f.cache->stream(1));
+    f.await_read(1);
+    f.use(1);
+    CHECK(f.counters.misses == 1 && f.counters.hits == 0);
+    CHECK(f.counters.bytes_read == kSmall && f.counters.bytes_streamed == kSmall);
+}
+
+TEST(streaming_evicts_the_coldest_and_never_its_own) {
+    Fixture f(3 * kSmallSlot);
+    f.use(0, 5);
+    f.use(1, 1);
+    CHECK(f.cache->stream(2) && f.cache->stream(3));
+    CHECK(f.cache->cached(0) && !f.cache->cached(1) && f.cache->cached(2));
+    CHECK(f.cache->stream(4) && !f.cache->stream(5));
+    f.use(6);  // a needed matrix may take a streamed one's slot
+}
+
+TEST(a_stream_that_ends_drops_the_reads_that_have_not_begun) {
+    Fixture f(8 * kSmallSlot);
+    fault = Fault::stuck;
+    for (uint32_t matrix = 0; matrix < 8; ++matrix) CHECK(f.cache->stream(matrix));
+    while (reads_under_way < kReaders) pause_briefly();
+    f.cache->end_stream();
+    fault = Fault::none;
+    for (uint32_t matrix = 0; matrix < 8; ++matrix) CHECK(f.cache->cached(matrix) == (matrix < kReaders));
+    f.use_all();
+}
+
+TEST(preloading_takes_only_free_slots) {
+    Fixture f(2 * kSmallSlot);
+    f.use(0);
+    f.cache->preload(1);
+    f.cache->preload(2);
+    CHECK(f.cache->cached(0) && !f.cache->cached(2));
+    f.await_read(1);
+    f.use(1);
+    CHECK(f.counters.hits == 1 && f.counters.bytes_preloaded == kSmall);
+}
+
+TEST(a_needed_read_does_not_queue_behind_the_preloading) {
+    Fixture f(kExperts * kSmallSlot);
+    fault = Fault::stuck;
+    for (uint32_t matrix = 0; matrix < kExperts; ++matrix) f.cache->preload(matrix);
+    while (reads_under_way < 2) pause_briefly();
+    CHECK(f.cache->pin(kExperts - 1));
+    while (reads_under_way < 3) pause_briefly();  // only a reader that was kept free can start it
+    CHECK(reads_begun == 3);
+    fault = Fault::none;
+    CHECK(f.is_right(kExperts - 1, f.cache->wait(kExperts - 1)));
+}
+
+TEST(a_guess_that_failed_is_read_again_when_needed) {
+    Fixture f(2 * kSmallSlot);
+    fault = Fault::io_error;
+    f.cache->preload(1);
+    CHECK(f.cache->stream(2));
+    f.await_read(1);
+    f.await_read(2);
+    CHECK(!f.error_reading(2).empty());
+    fault = Fault::none;
+    f.use(1);
+    f.use(2);
+}
+
+TEST(guesses_never_spoil_what_is_needed) {
+    std::mt19937 random(3);
+    for (size_t slots : {1u, 3u, 12u, 40u}) {
+        Fixture f(slots * (kSmallSlot + kLargeSlot), {kSmall, kSmall, kLarge});
+        for (int step = 0; step < 3000; ++step) {
+            const auto matrix = static_cast<uint32_t>(random() % (3 * kExperts));
+            const auto action = random() % 10;
+            if (action < 3) f.use(matrix);
+            if (action >= 3 && action < 6) f.cache->stream(matrix);
+            if (action == 6) f.cache->end_stream();
+            if (action == 7) f.cache->note_use(matrix, 2);
+            if (action > 7) f.cache->preload(matrix);
+        }
+    }
+}
+
+TEST(dense_weights_are_copied_whole_or_not_at_all) {
+    const size_t large = (size_t{9} << 20) + 32;  // several pieces
+    Fixture f(large / kExperts + 2 * kSector, {large / kExperts + 64});
+    const uint64_t end = f.contents.size();
+    DenseWeights dense({{"large", f.file.get(), 96, large}, {"last", f.file.get(), end - 7, 7},
+                        {"cut", f.file.get(), end - 7, 8}},
+                       3, f.counters);
+    CHECK(std::memcmp(dense.find("large", large), &f.contents[96], large) == 0);
+    dense.settle();
+    CHECK(std::memcmp(dense.find("last", 7), &f.contents[end - 7], 7) == 0);
+    CHECK(!dense.find("cut", 8) && !dense.find("last", 6) && !dense.find("other", 7));
+    CHECK(f.counters.dense_bytes == large + 7);
 }
 
 }  // namespace

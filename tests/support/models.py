@@ -18,12 +18,12 @@ def write_standin(path, shape, *flags):
     return path
 
 
-def hybrid(path, *, merged=False, split=False):
-    """Eight layers of the tiny stand-in, whose down matrices are partly Q6_K and partly Q4_K.
+def hybrid(path, *, merged=False, split=False, layers=8):
+    """A deeper tiny stand-in, whose down matrices are partly Q6_K and partly Q4_K.
 
     When split, the second of three shards has all the dense tensors, the others the experts.
     """
-    shape = replace(TINY, layers=8)
+    shape = replace(TINY, layers=layers)
     layout = list(standin.tensors(shape, shape.layers))
     if merged:
         layout = [

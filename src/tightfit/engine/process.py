@@ -15,6 +15,7 @@ import httpx
 from tightfit.engine.command import Command
 from tightfit.engine.failures import EngineFailure, diagnose
 from tightfit.engine.lifeline import spawn_tied
+from tightfit.pager.hot_set import HotSet
 from tightfit.pager.job import PagerJob
 
 HOST = "127.0.0.1"
@@ -60,9 +61,10 @@ class Engine:
             base_url=self.url, headers=self.headers, timeout=None, trust_env=False, verify=False
         )
 
-    def take_pager(self, job: PagerJob) -> None:
+    def take_pager(self, job: PagerJob, hot_set: HotSet) -> None:
         self.pager = job
         self._cleanup.callback(job.close)
+        self._cleanup.enter_context(hot_set.kept_up_to_date(job))
 
     def start(self, command: Command, until: Callable[[], bool] | None = None) -> None:
         """Return once the engine can generate, or `until` holds. Else leave no process behind."""

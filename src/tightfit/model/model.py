@@ -47,6 +47,12 @@ class Model:
     def tensors(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for shard in self.shards for tensor in shard.header.tensors}
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that its header says. It does not tell two sets of weights with one header apart."""
+        tensors = [(each.name, each.shape, each.type) for each in self.tensors.values()]
+        return sorted(self.metadata.items()), tensors
+
 
 def holds_experts(tensor: Tensor) -> bool:
     """Whether this is a stack of routed experts' matrices. Their biases count as dense."""

@@ -15,8 +15,8 @@ def library_obstacle() -> str | None:
     if LIBRARY.exists():
         return None
     return (
-        "it was not compiled when tightfit was installed. Install a C++ compiler, then reinstall "
-        "tightfit (in a checkout: `uv sync --reinstall-package tightfit`)"
+        "it was not compiled when tightfit was installed. To see why, reinstall it with -v "
+        "(in a checkout: `uv sync -v --reinstall-package tightfit`)"
     )
 
 

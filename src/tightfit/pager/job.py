@@ -4,67 +4,47 @@ import ctypes
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-READERS = 6
+from tightfit.pager.counters import Counters, LayerUses, RawCounters
+from tightfit.pager.weights import Division, Extent
 
 
-class Stack(NamedTuple):
-    """One tensor of a model file: the same matrix of every expert of a layer."""
-
-    name: str
-    path: Path
-    offset: int
-    matrix_bytes: int
-    experts: int
-
-
-class _RawCounters(ctypes.Structure):
-    """As in native/counters.h."""
-
-    _fields_ = (
-        ("attached", ctypes.c_uint64),
-        ("hits", ctypes.c_uint64),
-        ("misses", ctypes.c_uint64),
-        ("evictions", ctypes.c_uint64),
-        ("bytes_read", ctypes.c_uint64),
-        ("buffered_reads", ctypes.c_uint64),
-        ("wait_nanoseconds", ctypes.c_uint64),
-        ("failures", ctypes.c_uint64),
-        ("last_failure", ctypes.c_char * 1024),
-    )
-
-
-@dataclass(frozen=True)
-class Counters:
-    """Hits, misses and evictions count matrices; an expert has two or three."""
-
-    hits: int
-    misses: int
-    hit_rate: float | None
-    evictions: int
-    bytes_read: int
-    buffered_reads: int
-    seconds_waited: float
-    failures: int
-    last_failure: str | None
+class HotExpert(NamedTuple):
+    layer: int  # an index into the division's layers
+    expert: int
+    per_million_tokens: int
 
 
 class PagerJob:
-    def __init__(self, stacks: Sequence[Stack], pool_bytes: int) -> None:
-        fields = [pool_bytes, READERS, len(stacks), *(part for stack in stacks for part in stack)]
-        size = ctypes.sizeof(_RawCounters)
+    def __init__(
+        self, weights: Division, pool_bytes: int, readers: int, hot_set: Sequence[HotExpert] = ()
+    ) -> None:
+        self._layers = weights.layers
+        experts = sum(layer.experts for layer in weights.layers)
+
+        class Shared(ctypes.Structure):
+            """As native/job.cpp reads it."""
+
+            _fields_ = (
+                ("counters", RawCounters),
+                ("experts", ctypes.c_uint64),
+                ("uses", ctypes.c_uint64 * experts),
+            )
+
+        fields = chain((pool_bytes, readers), _weights(weights), (len(hot_set),), *hot_set)
         descriptor, name = tempfile.mkstemp(prefix="tightfit-pager-")
         self._path = Path(name)
         try:
             with os.fdopen(descriptor, "r+b") as file:
-                file.write(bytes(size) + b"".join(os.fsencode(f"{part}\0") for part in fields))
+                file.write(bytes(Shared(experts=experts)))
+                file.write(b"".join(os.fsencode(f"{field}\0") for field in fields))
                 file.flush()
-                self._raw = _RawCounters.from_buffer(mmap.mmap(descriptor, size))
+                self._shared = Shared.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Shared)))
         except BaseException:
             self.remove_file()
             raise
@@ -75,7 +55,7 @@ class PagerJob:
 
     @property
     def attached(self) -> bool:
-        return bool(self._raw.attached)
+        return bool(self._shared.counters.attached)
 
     def remove_file(self) -> None:
         """The mappings outlive the name, so it can go as soon as the engine has opened it."""
@@ -84,20 +64,22 @@ class PagerJob:
 
     def close(self) -> None:
         """Call it once the engine has ended. The counters stay readable."""
-        self._raw = _RawCounters.from_buffer_copy(self._raw)  # which lets go of the mapping
+        self._shared = type(self._shared).from_buffer_copy(self._shared)  # lets go of the mapping
         self.remove_file()
 
     def read(self) -> Counters:
-        raw = self._raw
-        hits, misses = raw.hits, raw.misses
-        return Counters(
-            hits=hits,
-            misses=misses,
-            hit_rate=hits / (hits + misses) if hits + misses else None,
-            evictions=raw.evictions,
-            bytes_read=raw.bytes_read,
-            buffered_reads=raw.buffered_reads,
-            seconds_waited=raw.wait_nanoseconds / 1e9,
-            failures=raw.failures,
-            last_failure=raw.last_failure.decode("utf-8", "replace") or None,
-        )
+        uses = iter(self._shared.uses)
+        layers = [LayerUses(each.block, list(islice(uses, each.experts))) for each in self._layers]
+        return Counters.of(self._shared.counters, layers)
+
+
+def _weights(weights: Division) -> Iterator[object]:
+    yield len(weights.layers)
+    for layer in weights.layers:
+        yield layer.experts
+        yield from _extents(layer.stacks)
+    yield from _extents(weights.resident)
+
+
+def _extents(extents: Sequence[Extent]) -> Iterator[object]:
+    return chain((len(extents),), *extents)

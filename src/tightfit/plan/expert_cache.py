@@ -1,7 +1,8 @@
-"""How small the pager's pool may be."""
+"""How small the pager's pool may be, and how many threads fill it."""
 
 from functools import lru_cache
 
+from tightfit.machine.machine import Disk
 from tightfit.model.model import holds_experts
 from tightfit.model.shape import Layer, Shape
 from tightfit.plan.layout import loaded_layers
@@ -9,6 +10,15 @@ from tightfit.settings import Settings
 from tightfit.units import KiB, round_up
 
 _SECTOR = 4 * KiB
+# A hard disk and a SATA SSD, by bandwidth. More reads than fill a disk only delay the first one.
+_READERS_BELOW = ((300e6, 2), (600e6, 4))
+
+
+def readers_for(disk: Disk) -> int:
+    """A remote disk is slow for its latency, which more readers hide."""
+    bandwidth = None if disk.remote else disk.bandwidth
+    slow = (readers for limit, readers in _READERS_BELOW if bandwidth and bandwidth < limit)
+    return next(slow, Settings().pager_readers)
 
 
 def smallest_expert_cache(shape: Shape, settings: Settings) -> int:

@@ -122,16 +122,15 @@ def _role(tensor: Tensor) -> str:
     return "ffn" if re.search(FFN_PATTERN, tensor.name) else "other"
 
 
-def experts_on_host(shape: Shape, settings: Settings, gpus: Sequence[Gpu]) -> set[str]:
-    groups = placed_groups(shape, settings, gpus, layer_devices(shape, settings, len(gpus)))
-    return {
-        name
-        for _, group, device in groups
-        if group.experts and device == HOST
-        for name in group.names
-    }
-
-
-def never_loaded(shape: Shape, settings: Settings) -> set[str]:
-    unused = () if settings.draft_tokens else shape.draft_layers
-    return {tensor.name for layer in unused for tensor in layer.tensors}
+def tensor_devices(shape: Shape, settings: Settings, gpus: Sequence[Gpu]) -> dict[str, int]:
+    """The device of each loaded tensor that is used whole, which embeddings in RAM are not."""
+    devices = layer_devices(shape, settings, len(gpus))
+    groups = placed_groups(shape, settings, gpus, devices)
+    placed = {name: device for _, group, device in groups for name in group.names}
+    for tensor in shape.inputs:
+        device = _index_of(_forced(tensor, settings.tensor_overrides), gpus)
+        if device != HOST:
+            placed[tensor.name] = device
+        elif shape.tied_bytes and tensor.name == "token_embd.weight":
+            placed[tensor.name] = devices[-1]
+    return placed

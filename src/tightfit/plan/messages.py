@@ -71,7 +71,7 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
         or settings.cpu_ffn_layers
         or settings.gpu_layers <= len(shape.layers)
     )
-    if in_ram and not (settings.op_offload or settings.paged or "op_offload" in goal.pinned):
+    if in_ram and not (settings.op_offload or "op_offload" in goal.pinned):
         yield "There is no VRAM to copy weights into, so the CPU reads prompts for those in RAM."
     if budget.gpus and settings.kv_k != settings.kv_v:
         yield "With unequal K and V types, most GPU builds compute attention on the CPU."
@@ -96,10 +96,6 @@ def _disk_notices(plan: Plan, goal: Goal) -> Iterator[str]:
     beyond = " It also caches as much of the file as it likes, beyond --ram." if goal.ram else ""
     if not plan.settings.paged:
         yield f"Without the pager the OS pages the experts, several times slower.{beyond}"
-    elif plan.budget.gpus and plan.settings.op_offload:
-        yield f"With --op-offload the OS pages the experts for prompts, slowly.{beyond}"
-    elif plan.budget.gpus:
-        yield "With the pager on, the CPU computes the paged experts for prompts too."
     disk = plan.machine.disk
     if disk.remote:
         yield (

@@ -72,14 +72,6 @@ class Placer:
     def _remembered(self, settings: Settings) -> tuple[Settings, Budget]:
         if settings not in self._placed:
             placed = self._in_ram(self._on_gpus(settings))
-            if (
-                self.rig.gpus
-                and placed.paged
-                and placed.op_offload
-                and "op_offload" not in self.pinned
-            ):
-                # The engine would copy experts to the GPU from the file, around the pager.
-                placed = self._in_ram(self._on_gpus(replace(settings, op_offload=False)))
             self._placed[settings] = placed, budget_for(self.rig, placed)
         return self._placed[settings]
 

@@ -7,7 +7,7 @@ from tightfit.errors import BadInput
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
 from tightfit.plan.caches import CELL_STEP, block_values
-from tightfit.plan.expert_cache import smallest_expert_cache
+from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
 from tightfit.settings import Goal, Settings
 from tightfit.units import MiB, format_size, round_up
@@ -18,6 +18,7 @@ _DRAFT_TOKENS = 2
 def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) -> Settings:
     """The defaults with the user's pins on top. Raises BadInput where the pins contradict."""
     defaults = Settings(threads=machine.cores, vision=shape.projector_bytes > 0)
+    defaults = replace(defaults, pager_readers=readers_for(machine.disk))
     if shape.draft_layers and engine.mtp:
         defaults = replace(defaults, spec_type="draft-mtp")
     settings = replace(defaults, **goal.pinned)

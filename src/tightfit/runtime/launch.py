@@ -10,10 +10,10 @@ from tightfit.engine.process import Engine
 from tightfit.errors import DoesNotFit, EngineError
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
+from tightfit.pager.hot_set import HotSet
 from tightfit.pager.job import PagerJob
-from tightfit.pager.weights import expert_stacks, preload
+from tightfit.pager.weights import divide, preload
 from tightfit.plan.budget import budget_for
-from tightfit.plan.layout import experts_on_host, never_loaded
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import Rig
 from tightfit.runtime.recovery import Attempt, recover
@@ -72,17 +72,23 @@ def _start(engine: Engine, attempt: Attempt, alias: str) -> None:
     )
     environment = {**command.environment, **attempt.environment}
     if settings.paged:
-        shape = shape_of(model)
-        paged = experts_on_host(shape, settings, plan.machine.gpus)
-        engine.take_pager(job := PagerJob(expert_stacks(model, paged), settings.expert_cache))
-        environment |= job.environment
-        preload(model, left_out=paged | never_loaded(shape, settings))
+        environment |= _hand_over_job(engine, model, plan).environment
     engine.start(replace(command, environment=environment))
     if engine.pager and not engine.pager.attached:
         evidence = "tightfit: the pager cannot attach: the engine did not load its library"
         raise EngineFailure("pager-unavailable", evidence, evidence)
     _check_context(engine, plan)
     _keep_buffers(engine, survey, plan)
+
+
+def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> PagerJob:
+    settings = plan.settings
+    weights, hot_set = divide(model, settings, plan.machine.gpus), HotSet(model)
+    hottest = hot_set.hottest_first(weights.layers)
+    job = PagerJob(weights, settings.expert_cache, settings.pager_readers, hottest)
+    engine.take_pager(job, hot_set)
+    preload(weights.uploaded)
+    return job
 
 
 def _check_context(engine: Engine, plan: Plan) -> None:

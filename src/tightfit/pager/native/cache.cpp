@@ -1,14 +1,11 @@
 #include "cache.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <stdexcept>
 
 namespace tightfit {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // A matrix may start anywhere within its first sector.
 size_t slot_size(const Stack& stack) { return round_up(stack.matrix_bytes, kSector) + kSector; }
@@ -61,78 +58,129 @@ ExpertCache::Matrix ExpertCache::matrix(size_t stack, int expert) const {
 
 void ExpertCache::note_use(Matrix matrix, double weight) {
     Entry& entry = entries_[matrix];
-    const bool listed = entry.shelf->unpinned.erase({entry.rank, matrix}) > 0;
+    Ranking* const ranking = entry.listed_in;
+    list(matrix, nullptr);
     entry.rank = add_logs(entry.rank, now_ + std::log2(weight));
-    if (listed) entry.shelf->unpinned.emplace(entry.rank, matrix);
+    list(matrix, ranking);
 }
 
 bool ExpertCache::pin(Matrix matrix) {
     Entry& entry = entries_[matrix];
     if (entry.slot) {
-        entry.shelf->unpinned.erase({entry.rank, matrix});
-        ++counters_.hits;
+        const bool read_for_this = entry.listed_in == &entry.shelf->streamed || !ready(matrix);
+        ++(read_for_this ? counters_.misses : counters_.hits);
+        list(matrix, nullptr);
+        if (!ready(matrix)) readers_.submit(entry.read, Readers::kNeeded);
     } else {
-        entry.slot = take_slot(*entry.shelf);
-        if (!entry.slot) return false;
+        if (!take_slot(entry, true)) return false;
         ++counters_.misses;
-        entry.reading = readers_.submit(
-            [this, file = entry.file, offset = entry.offset, bytes = entry.bytes, slot = entry.slot] {
-                file->read(offset, bytes, slot);
-                counters_.bytes_read += bytes;
-                if (file->buffered()) ++counters_.buffered_reads;
-            });
+        start_read(entry, Readers::kNeeded);
     }
     ++entry.pins;
     return true;
 }
 
-std::byte* ExpertCache::take_slot(Shelf& shelf) {
-    if (!shelf.free.empty()) {
-        std::byte* slot = shelf.free.back();
-        shelf.free.pop_back();
-        return slot;
-    }
-    if (shelf.unpinned.empty()) return nullptr;
-    Entry& victim = entries_[shelf.unpinned.begin()->second];
-    shelf.unpinned.erase(shelf.unpinned.begin());
-    ++counters_.evictions;
-    return std::exchange(victim.slot, nullptr);
-}
-
 bool ExpertCache::ready(Matrix matrix) const {
-    const std::future<void>& reading = entries_[matrix].reading;
-    return !reading.valid() || reading.wait_for(Clock::duration::zero()) == std::future_status::ready;
+    const Entry& entry = entries_[matrix];
+    return !entry.read || entry.read->done();
 }
 
 const std::byte* ExpertCache::wait(Matrix matrix) {
     Entry& entry = entries_[matrix];
-    finish_read(entry);
-    if (!entry.failure.empty()) throw std::runtime_error(entry.failure);
+    // A guess may have failed long ago, for a reason that has passed.
+    if (!finish_read(entry) && entry.guessed) start_read(entry, Readers::kNeeded);
+    if (!finish_read(entry)) throw std::runtime_error(entry.read->wait());
     return entry.slot + entry.offset % kSector;
 }
 
 void ExpertCache::unpin(Matrix matrix) {
     Entry& entry = entries_[matrix];
     if (--entry.pins > 0) return;
-    finish_read(entry);  // a slot must not change hands while a reader writes to it
-    if (entry.failure.empty()) {
-        entry.shelf->unpinned.emplace(entry.rank, matrix);
+    if (finish_read(entry)) {
+        list(matrix, &entry.shelf->unpinned);
     } else {
-        entry.failure.clear();
-        entry.shelf->free.push_back(std::exchange(entry.slot, nullptr));
+        drop(matrix);
     }
 }
 
-void ExpertCache::finish_read(Entry& entry) {
-    if (!entry.reading.valid()) return;
-    const Clock::time_point start = Clock::now();
-    try {
-        entry.reading.get();
-    } catch (const std::exception& error) {
-        entry.failure = error.what();
+bool ExpertCache::stream(Matrix matrix) {
+    Entry& entry = entries_[matrix];
+    if (entry.slot || !take_slot(entry, false)) return false;
+    list(matrix, &entry.shelf->streamed);
+    start_read(entry, Readers::kSoon);
+    return true;
+}
+
+void ExpertCache::end_stream() {
+    for (auto& [size, shelf] : shelves_) {
+        while (!shelf.streamed.empty()) {
+            const Matrix matrix = shelf.streamed.begin()->second;
+            if (entries_[matrix].read->cancel()) {
+                entries_[matrix].read.reset();
+                drop(matrix);
+            } else {
+                list(matrix, &shelf.unpinned);
+            }
+        }
     }
-    const std::chrono::nanoseconds waited = Clock::now() - start;
-    counters_.wait_nanoseconds += static_cast<uint64_t>(waited.count());
+}
+
+void ExpertCache::preload(Matrix matrix) {
+    Entry& entry = entries_[matrix];
+    if (entry.slot || entry.shelf->free.empty()) return;
+    take_slot(entry, false);
+    list(matrix, &entry.shelf->unpinned);
+    start_read(entry, Readers::kSometime);
+}
+
+void ExpertCache::list(Matrix matrix, Ranking* ranking) {
+    Entry& entry = entries_[matrix];
+    if (entry.listed_in) entry.listed_in->erase({entry.rank, matrix});
+    if (ranking) ranking->emplace(entry.rank, matrix);
+    entry.listed_in = ranking;
+}
+
+bool ExpertCache::take_slot(Entry& entry, bool from_stream) {
+    Shelf& shelf = *entry.shelf;
+    if (shelf.free.empty()) {
+        const Ranking& victims = shelf.unpinned.empty() && from_stream ? shelf.streamed : shelf.unpinned;
+        if (victims.empty()) return false;
+        drop(victims.begin()->second);
+        ++counters_.evictions;
+    }
+    entry.slot = shelf.free.back();
+    shelf.free.pop_back();
+    return true;
+}
+
+void ExpertCache::drop(Matrix matrix) {
+    Entry& entry = entries_[matrix];
+    // A slot must not change hands while a reader writes to it.
+    if (entry.read && !entry.read->cancel()) finish_read(entry);
+    entry.read.reset();
+    list(matrix, nullptr);
+    entry.shelf->free.push_back(std::exchange(entry.slot, nullptr));
+}
+
+void ExpertCache::start_read(Entry& entry, Readers::Urgency urgency) {
+    entry.guessed = urgency != Readers::kNeeded;
+    entry.read = std::make_shared<Read>(
+        [this, urgency, file = entry.file, offset = entry.offset, bytes = entry.bytes, slot = entry.slot] {
+            file->read(offset, bytes, slot);
+            counters_.bytes_read += bytes;
+            if (urgency == Readers::kSoon) counters_.bytes_streamed += bytes;
+            if (urgency == Readers::kSometime) counters_.bytes_preloaded += bytes;
+            if (file->buffered()) ++counters_.buffered_reads;
+        });
+    readers_.submit(entry.read, urgency);
+}
+
+// Whether the slot holds the matrix.
+bool ExpertCache::finish_read(Entry& entry) {
+    if (!entry.read) return true;
+    const Stopwatch waiting(counters_.wait_nanoseconds);
+    if (entry.read->wait().empty()) entry.read.reset();
+    return !entry.read;
 }
 
 }  // namespace tightfit

@@ -3,11 +3,10 @@
 #pragma once
 
 #include <cstdint>
-#include <future>
 #include <limits>
 #include <map>
+#include <memory>
 #include <set>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -34,28 +33,40 @@ public:
 
     Matrix matrix(size_t stack, int expert) const;
     size_t bytes(Matrix matrix) const { return entries_[matrix].bytes; }
+    // Whether it has a slot. Its bytes may still be on their way.
     bool cached(Matrix matrix) const { return entries_[matrix].slot != nullptr; }
 
     // A matrix's rank is the sum of its uses, each fading by half in kHalfLife tokens. Unlike LRU,
     // that survives a long prompt's sweep over all experts, and a pool smaller than one token's.
     static constexpr double kHalfLife = 64;
+    double rank(Matrix matrix) const { return entries_[matrix].rank; }
     void note_use(Matrix, double weight);
     void advance_clock(double tokens) { now_ += tokens / kHalfLife; }
 
     // Holds the matrix in the pool, and starts reading it if it is not there. Returns false,
     // having done nothing, while all slots of its size are pinned.
     bool pin(Matrix);
-    // Whether wait() would return at once.
+    // Whether its read has ended.
     bool ready(Matrix) const;
     // The bytes of a pinned matrix, valid until unpin(). Throws if they could not be read.
     const std::byte* wait(Matrix);
     void unpin(Matrix);
 
+    // Reads a matrix that will probably be pinned soon, and returns whether that took a slot.
+    // Until end_stream(), it is evicted only when nothing else can be.
+    bool stream(Matrix);
+    void end_stream();
+
+    // Reads a matrix into a slot that is still free, when the disk has nothing better to do.
+    void preload(Matrix);
+
 private:
+    using Ranking = std::set<std::pair<double, Matrix>>;  // the next victim first
+
     // The slots of one size. All layers share them.
     struct Shelf {
         std::vector<std::byte*> free;
-        std::set<std::pair<double, Matrix>> unpinned;  // by rank, the next victim first
+        Ranking unpinned, streamed;
     };
 
     struct Entry {
@@ -65,14 +76,18 @@ private:
         Shelf* shelf;
         double rank = -std::numeric_limits<double>::infinity();  // log2 of the sum
         std::byte* slot = nullptr;
+        Ranking* listed_in = nullptr;  // while it has a slot and no pin
         int pins = 0;
-        std::future<void> reading{};
-        std::string failure{};
+        std::shared_ptr<Read> read{};  // until it is known to have succeeded
+        bool guessed = false;          // the read began before anything needed it
     };
 
     void divide_pool(const std::vector<Stack>& stacks, size_t pool_bytes);
-    std::byte* take_slot(Shelf&);
-    void finish_read(Entry&);
+    void list(Matrix, Ranking*);
+    bool take_slot(Entry&, bool from_stream);
+    void drop(Matrix);
+    void start_read(Entry&, Readers::Urgency);
+    bool finish_read(Entry&);
 
     Counters& counters_;
     Pool pool_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 
 namespace tightfit {
@@ -13,12 +14,33 @@ struct Counters {
     std::atomic<uint64_t> misses{};  // and those that had to be read
     std::atomic<uint64_t> evictions{};
     std::atomic<uint64_t> bytes_read{};
-    std::atomic<uint64_t> buffered_reads{};  // reads that went through the OS's cache
+    std::atomic<uint64_t> bytes_streamed{};   // of those, read a layer ahead of a prompt
+    std::atomic<uint64_t> bytes_preloaded{};  // and read from the saved hot set
+    std::atomic<uint64_t> bytes_uploaded{};   // from the pool to a GPU
+    std::atomic<uint64_t> buffered_reads{};   // reads that went through the OS's cache
+    std::atomic<uint64_t> dense_bytes{};
+    std::atomic<uint64_t> dense_locked{};
     std::atomic<uint64_t> wait_nanoseconds{};
+    std::atomic<uint64_t> expert_nanoseconds{};  // in the engine's kernels, on paged experts
+    std::atomic<uint64_t> graph_nanoseconds{};   // in the CPU's graphs, all told
     std::atomic<uint64_t> failures{};
     char last_failure[1024]{};
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free && sizeof(std::atomic<uint64_t>) == 8);
+
+// Adds its own lifetime to a counter.
+class Stopwatch {
+public:
+    explicit Stopwatch(std::atomic<uint64_t>& nanoseconds) : nanoseconds_(nanoseconds) {}
+    ~Stopwatch() {
+        const std::chrono::nanoseconds taken = std::chrono::steady_clock::now() - start_;
+        nanoseconds_ += static_cast<uint64_t>(taken.count());
+    }
+
+private:
+    std::atomic<uint64_t>& nanoseconds_;
+    std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
 
 }  // namespace tightfit

@@ -29,14 +29,18 @@ const std::vector<Feed::Delivery>& Feed::next(size_t stage, size_t most_cost) {
     if (std::none_of(waiting_.begin(), waiting_.end(), ready)) cache_.wait(waiting_.front().item.matrix);
 
     size_t cost = 0;
-    for (auto pinned = waiting_.begin(); pinned != waiting_.end();) {
-        if (ready(*pinned) && (batch_.empty() || cost + pinned->item.cost <= most_cost)) {
-            cost += pinned->item.cost;
-            batch_.push_back({pinned->item.tag, cache_.wait(pinned->item.matrix)});
-            delivered_.push_back(*pinned);
-            pinned = waiting_.erase(pinned);
-        } else {
-            ++pinned;
+    // What has just arrived goes first, which frees the read-ahead and so keeps the disk busy.
+    for (const bool arrived : {true, false}) {
+        for (auto pinned = waiting_.begin(); pinned != waiting_.end();) {
+            const bool fits = batch_.empty() || cost + pinned->item.cost <= most_cost;
+            if (fits && (pinned->bytes_read > 0) == arrived && ready(*pinned)) {
+                cost += pinned->item.cost;
+                batch_.push_back({pinned->item.tag, cache_.wait(pinned->item.matrix)});
+                delivered_.push_back(*pinned);
+                pinned = waiting_.erase(pinned);
+            } else {
+                ++pinned;
+            }
         }
     }
     return batch_;

@@ -9,7 +9,7 @@
 namespace tightfit {
 
 // The list is divided into stages. A stage's matrices are handed out in whatever order they
-// become ready, the cached ones first, while reads for the rest and for later stages go on.
+// become ready, the cached ones filling the waits, while reads for the rest and later stages go on.
 class Feed {
 public:
     struct Item {

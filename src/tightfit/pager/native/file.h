@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 
 namespace tightfit {
@@ -34,6 +35,15 @@ private:
     intptr_t direct_handle_;
     intptr_t buffered_handle_;
     std::atomic<bool> buffered_;
+};
+
+// Opens each path once.
+class Files {
+public:
+    File* open(const std::string& path) { return &files_.try_emplace(path, path).first->second; }
+
+private:
+    std::map<std::string, File> files_;
 };
 
 }  // namespace tightfit

@@ -31,7 +31,13 @@ Api::Api(FindSymbol find) {
     RESOLVE(backend_dev_by_name);
     RESOLVE(backend_dev_backend_reg);
     RESOLVE(backend_dev_init);
+    RESOLVE(backend_dev_count);
+    RESOLVE(backend_dev_get);
+    RESOLVE(backend_dev_buffer_from_host_ptr);
+    RESOLVE(backend_buffer_init_tensor);
     RESOLVE(backend_free);
+    RESOLVE(backend_tensor_set_async);
+    RESOLVE(backend_synchronize);
     RESOLVE(backend_graph_compute_async);
     RESOLVE(backend_reg_get_proc_address);
 #undef RESOLVE

@@ -40,6 +40,7 @@ struct Graph {
 };
 
 struct Backend;
+struct Buffer;
 struct Context;
 struct Device;
 struct Registry;
@@ -52,6 +53,9 @@ struct InitParams {
 
 using InitBackend = Backend* (*)(Device*, const char* params);
 using ComputeGraph = Status (*)(Backend*, Graph*);
+using SetTensor = void (*)(Backend*, Tensor*, const void* data, size_t offset, size_t size);
+using WrapMemory = Buffer* (*)(Device*, void* memory, size_t size, size_t largest_tensor);
+using InitTensor = Status (*)(Buffer*, Tensor*);
 using FindProcedure = void* (*)(Registry*, const char* name);
 
 // Looks up one of the engine's exported functions; null if it has none of that name.
@@ -72,10 +76,16 @@ struct Api {
     Graph* (*new_graph)(Context*);
     void (*build_forward_expand)(Graph*, Tensor*);
     Tensor** (*graph_nodes)(Graph*);
+    size_t (*backend_dev_count)();
+    Device* (*backend_dev_get)(size_t);
     Device* (*backend_dev_by_name)(const char*);
     Registry* (*backend_dev_backend_reg)(Device*);
     InitBackend backend_dev_init;
+    WrapMemory backend_dev_buffer_from_host_ptr;
+    InitTensor backend_buffer_init_tensor;
     void (*backend_free)(Backend*);
+    SetTensor backend_tensor_set_async;
+    void (*backend_synchronize)(Backend*);
     ComputeGraph backend_graph_compute_async;
     FindProcedure backend_reg_get_proc_address;
 };

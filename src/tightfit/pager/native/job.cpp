@@ -55,20 +55,34 @@ Job read_job() {
     if (!job_path()) throw std::runtime_error("TIGHTFIT_PAGER_JOB is not set");
     const Path path = job_path();
     std::ifstream file(path, std::ios::binary);
-    file.seekg(sizeof(Counters));
+    uint64_t use_counters = 0;
+    file.seekg(sizeof(Counters)).read(reinterpret_cast<char*>(&use_counters), sizeof use_counters);
+    const size_t shared_bytes = sizeof(Counters) + (1 + use_counters) * sizeof(uint64_t);
+    file.seekg(static_cast<std::streamoff>(shared_bytes));
     auto text = [&] {
         std::string field;
         if (!std::getline(file, field, '\0')) throw std::runtime_error("its job cannot be read");
         return field;
     };
     auto number = [&] { return std::stoull(text()); };
-
     // A braced list is evaluated from left to right.
-    Job job{static_cast<Counters*>(map_start(path, sizeof(Counters))), number(), number(), {}};
+    auto tensors = [&] {
+        std::vector<Job::Tensor> list(number());
+        for (Job::Tensor& tensor : list) tensor = {text(), text(), number(), number()};
+        return list;
+    };
+
+    Job job{static_cast<Counters*>(map_start(path, shared_bytes)), number(), number(), {}, {}, {}};
     if (!job.counters) throw std::runtime_error("its counters cannot be mapped");
-    for (uint64_t left = number(); left > 0; --left) {
-        job.tensors.push_back({text(), text(), number(), number(), number()});
+    auto* uses = reinterpret_cast<std::atomic<uint64_t>*>(job.counters + 1) + 1;
+    job.layers.resize(number());
+    for (Job::Layer& layer : job.layers) {
+        layer = {number(), uses, tensors()};
+        uses += layer.experts;
     }
+    job.dense = tensors();
+    job.hot_set.resize(number());
+    for (Job::HotExpert& hot : job.hot_set) hot = {number(), number(), number()};
     return job;
 }
 

@@ -1,5 +1,5 @@
-// What to page. The gateway's process writes it to a file, after room for the counters (job.py),
-// and names that file in TIGHTFIT_PAGER_JOB.
+// What to page. The gateway's process writes it to a file (job.py), which TIGHTFIT_PAGER_JOB names:
+// the counters, the number of use counters and those, and then these fields as text.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,25 @@ namespace tightfit {
 struct Job {
     struct Tensor {
         std::string name, path;
-        uint64_t offset, matrix_bytes, experts;
+        uint64_t offset, bytes;
+    };
+
+    struct Layer {
+        uint64_t experts;
+        std::atomic<uint64_t>* uses;  // a shared counter for each expert
+        std::vector<Tensor> stacks;
+    };
+
+    struct HotExpert {
+        uint64_t layer, expert, per_million_tokens;
     };
 
     Counters* counters;  // mapped until the process ends
     uint64_t pool_bytes;
     uint64_t readers;
-    std::vector<Tensor> tensors;
+    std::vector<Layer> layers;
+    std::vector<Tensor> dense;
+    std::vector<HotExpert> hot_set;  // the hottest first
 };
 
 Job read_job();

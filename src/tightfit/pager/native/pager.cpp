@@ -1,8 +1,5 @@
 #include "pager.h"
 
-#include <algorithm>
-#include <string_view>
-
 #include "feed.h"
 #include "routing.h"
 
@@ -11,32 +8,16 @@ namespace {
 
 using ggml::Tensor;
 
-constexpr size_t kReadAhead = size_t{64} << 20;
 // Rows computed between two looks at the readers. Few enough to stay in the CPU's cache.
 constexpr size_t kBatchRows = 256;
-// A prompt's batch counts as no more tokens than this, so it shifts the hot set only gradually.
-constexpr size_t kMostTokensPerBatch = 16;
+// Fewer tokens are drafts, or several conversations' next tokens.
+constexpr size_t kPromptTokens = 32;
 
 }  // namespace
 
-Pager::Pager(const Job& job, const Layout& layout)
-    : layout_(layout),
-      stacks_(open_stacks(job)),
-      cache_(stacks_, job.pool_bytes, static_cast<int>(job.readers), *job.counters) {}
-
-std::vector<Stack> Pager::open_stacks(const Job& job) {
-    std::vector<Stack> stacks;
-    for (const Job::Tensor& stack : job.tensors) {
-        std::unique_ptr<File>& file = files_[stack.path];
-        if (!file) file = std::make_unique<File>(stack.path);
-        stack_by_name_[stack.name] = stacks.size();
-        stacks.push_back({file.get(), stack.offset, stack.matrix_bytes, static_cast<int>(stack.experts)});
-    }
-    return stacks;
-}
-
 ggml::Status Pager::compute(const ggml::NodeRunner& run) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(experts_.mutex);
+    const Stopwatch computing(counters_.graph_nanoseconds);
     Tensor** next = run.graph->nodes;
     Tensor** const end = next + run.graph->node_count;
     for (const Layer& layer : find_layers(*run.graph)) {
@@ -52,37 +33,38 @@ ggml::Status Pager::compute(const ggml::NodeRunner& run) {
 std::optional<size_t> Pager::stack_of(const Tensor& node) const {
     if (node.op != layout_.mul_mat_id) return {};
     if ((node.flags & layout_.compute_flag) != layout_.compute_flag) return {};
-    const Tensor& weights = *node.src[0];
-    const auto found = stack_by_name_.find(std::string_view(weights.name));
-    if (found == stack_by_name_.end()) return {};
-    const Stack& stack = stacks_[found->second];
-    const bool as_in_file =
-        !weights.extra && weights.ne[2] == stack.experts && weights.nb[2] == stack.matrix_bytes;
-    if (!as_in_file || !ExpertMatmul::supports(node)) return {};
-    return found->second;
+    return ExpertMatmul::supports(node) ? experts_.stack_of(*node.src[0]) : std::nullopt;
 }
 
 std::vector<Pager::Layer> Pager::find_layers(const ggml::Graph& graph) const {
     std::vector<Layer> layers;
     const Tensor* ids = nullptr;
-    int experts = 0;
+    size_t layer = 0;
     for (Tensor** place = graph.nodes; place != graph.nodes + graph.node_count; ++place) {
         const std::optional<size_t> stack = stack_of(**place);
         if (!stack) continue;
-        if ((*place)->src[2] != ids || stacks_[*stack].experts != experts) layers.emplace_back();
+        if ((*place)->src[2] != ids || experts_.layer_of(*stack) != layer) layers.emplace_back();
         ids = (*place)->src[2];
-        experts = stacks_[*stack].experts;
+        layer = experts_.layer_of(*stack);
         layers.back().push_back({place, *stack});
     }
     return layers;
 }
 
 ggml::Status Pager::compute_layer(const Layer& layer, const ggml::NodeRunner& run) {
-    const int experts = stacks_[layer.front().stack].experts;
-    const Routing routing(*(*layer.front().place)->src[2], experts);
-    const auto tokens = static_cast<double>(std::min(routing.tokens, kMostTokensPerBatch));
-    cache_.advance_clock(tokens * static_cast<double>(layer.size()) / static_cast<double>(stacks_.size()));
+    const Tensor& first = **layer.front().place;
+    const size_t index = experts_.layer_of(layer.front().stack);
+    const Routing routing(*first.src[2], experts_.stack(layer.front().stack).experts);
+    experts_.note_routing(index, routing);
+    trace_.record(index, first);
+    const ggml::Status status = compute_experts(layer, routing, run);
+    experts_.finish_layer(index, routing.experts_used(), routing.tokens >= kPromptTokens);
+    return status;
+}
 
+ggml::Status Pager::compute_experts(const Layer& layer, const Routing& routing,
+                                    const ggml::NodeRunner& run) {
+    ExpertCache& cache = experts_.cache();
     // Neighbours with one input (gate and up) form one stage: neither waits for the other.
     std::vector<Layer> stages;
     std::vector<Product> products;
@@ -93,18 +75,15 @@ ggml::Status Pager::compute_layer(const Layer& layer, const ggml::NodeRunner& ru
                            paged.place[-1]->src[1] == node->src[1];
         if (!joins) stages.emplace_back();
         stages.back().push_back(paged);
-        for (int expert = 0; expert < experts; ++expert) {
+        for (int expert = 0; expert < experts_.stack(paged.stack).experts; ++expert) {
             const std::vector<Row>& rows = routing.rows_of_expert[static_cast<size_t>(expert)];
             if (rows.empty()) continue;
-            const ExpertCache::Matrix matrix = cache_.matrix(paged.stack, expert);
-            const double share = static_cast<double>(rows.size()) / static_cast<double>(routing.tokens);
-            cache_.note_use(matrix, share * tokens);
-            items.push_back({matrix, stages.size() - 1, rows.size(), products.size()});
+            items.push_back({cache.matrix(paged.stack, expert), stages.size() - 1, rows.size(), products.size()});
             products.push_back({node, nullptr, &rows});
         }
     }
 
-    Feed feed(cache_, std::move(items), kReadAhead);
+    Feed feed(cache, std::move(items), Experts::kReadAhead);
     std::vector<Product> batch;
     Tensor** next = layer.front().place;
     for (size_t stage = 0; stage < stages.size(); ++stage) {
@@ -116,6 +95,7 @@ ggml::Status Pager::compute_layer(const Layer& layer, const ggml::NodeRunner& ru
                 batch.back().weights = delivery.data;
             }
             if (batch.empty()) break;
+            const Stopwatch computing(counters_.expert_nanoseconds);
             status = matmul_.compute(batch, run);
         }
         if (status != ggml::kSuccess) return status;

@@ -1,4 +1,4 @@
-// The block of RAM that holds the cached experts.
+// A block of RAM for weights.
 #pragma once
 
 #include <cstddef>
@@ -14,9 +14,12 @@ public:
 
     std::byte* data() const { return data_; }
 
+    // Keeps it out of swap, if the system allows that much to an ordinary user.
+    bool lock();
+
 private:
     std::byte* data_;
-    [[maybe_unused]] size_t size_;
+    size_t size_;
 };
 
 }  // namespace tightfit

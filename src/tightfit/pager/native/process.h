@@ -9,6 +9,9 @@ void* find_loaded_symbol(const char* name);
 // Keeps this library loaded, whatever the engine then does with its handle.
 void stay_loaded();
 
+// Windows's loader has the whole model read in as it maps it, NUMA or not. This stops that.
+void refuse_prefetching();
+
 // Lets go of the pages of read-only file mappings. Those still in use come back from the OS's
 // cache; those of weights that were uploaded to a GPU no longer count against the process.
 void release_mapped_pages();

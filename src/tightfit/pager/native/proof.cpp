@@ -41,12 +41,12 @@ auto make_decoy(std::index_sequence<indices...>) {
 }
 
 // Hands a public function a decoy that consists of function pointers, and sees which it calls.
-template <typename Owner, typename Result, typename Argument>
-Slot<Owner, Result (*)(Owner*, Argument)> find_slot(Result (*dispatch)(Owner*, Argument),
-                                                    const char* what) {
+template <typename Owner, typename Result, typename... Parameters, typename... Arguments>
+Slot<Owner, Result (*)(Owner*, Parameters...)> find_slot(Result (*dispatch)(Owner*, Parameters...),
+                                                         const char* what, Arguments... arguments) {
     auto decoy = make_decoy(std::make_index_sequence<kDecoySlots>());
     called_slot = kDecoySlots;
-    dispatch(reinterpret_cast<Owner*>(decoy.data()), nullptr);
+    dispatch(reinterpret_cast<Owner*>(decoy.data()), arguments...);
     require(called_slot < kDecoySlots, what);
     return {called_slot};
 }
@@ -118,12 +118,17 @@ Layout prove_layout(const ggml::Api& api) {
                 graph->nodes == api.graph_nodes(graph) && graph->nodes[0] == node,
             "graph layout");
 
-    const Layout layout{api.backend_dev_by_name("CPU"),
-                        find_slot(api.backend_dev_init, "device interface"),
-                        find_slot(api.backend_graph_compute_async, "backend interface"),
-                        find_slot(api.backend_reg_get_proc_address, "registry interface"),
-                        node->op,
-                        node->flags ^ flags_outside_graph};
+    const size_t none = 0;
+    const Layout layout{
+        api.backend_dev_by_name("CPU"),
+        find_slot(api.backend_dev_init, "device interface", nullptr),
+        find_slot(api.backend_graph_compute_async, "backend interface", graph),
+        find_slot(api.backend_tensor_set_async, "backend interface", node, node->data, none, sizeof(float)),
+        find_slot(api.backend_dev_buffer_from_host_ptr, "device interface", nullptr, none, none),
+        find_slot(api.backend_buffer_init_tensor, "buffer interface", node),
+        find_slot(api.backend_reg_get_proc_address, "registry interface", ""),
+        node->op,
+        node->flags ^ flags_outside_graph};
     require(layout.cpu != nullptr, "CPU device");
     std::unique_ptr<ggml::Backend, void (*)(ggml::Backend*)> backend(
         api.backend_dev_init(layout.cpu, nullptr), api.backend_free);

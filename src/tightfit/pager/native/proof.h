@@ -20,6 +20,9 @@ struct Layout {
     ggml::Device* cpu;
     Slot<ggml::Device, ggml::InitBackend> init_backend;
     Slot<ggml::Backend, ggml::ComputeGraph> compute_graph;
+    Slot<ggml::Backend, ggml::SetTensor> set_tensor;
+    Slot<ggml::Device, ggml::WrapMemory> wrap_memory;
+    Slot<ggml::Buffer, ggml::InitTensor> init_tensor;
     Slot<ggml::Registry, ggml::FindProcedure> find_procedure;
     int mul_mat_id;        // the op's number
     int32_t compute_flag;  // set on nodes that are to be computed; 0 if the build has none

@@ -1,23 +1,51 @@
-// Threads that carry out reads in the order they were asked for.
+// Threads that carry out reads: first those that are needed, then those that may be.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <future>
+#include <memory>
 #include <mutex>
+#include <string>
 #include <thread>
 #include <vector>
 
 namespace tightfit {
 
+class Read {
+public:
+    explicit Read(std::function<void()> transfer) : transfer_(std::move(transfer)) {}
+
+    bool done() const { return state_ == State::done; }
+    // What the transfer threw; empty if it succeeded.
+    const std::string& wait();
+    // Fails once a reader has begun it. A cancelled read is never done.
+    bool cancel() { return claim(); }
+
+private:
+    friend class Readers;
+    enum class State { queued, claimed, done };
+
+    bool claim();
+    void run();
+
+    std::function<void()> transfer_;
+    std::atomic<State> state_{State::queued};
+    std::string failure_;
+    std::mutex mutex_;
+    std::condition_variable finished_;
+};
+
 class Readers {
 public:
-    explicit Readers(int count);
-    ~Readers();
+    // A read may be submitted again, with more urgency. It still runs once.
+    enum Urgency { kNeeded, kSoon, kSometime };
 
-    // The future holds whatever the read throws.
-    std::future<void> submit(std::function<void()> read);
+    explicit Readers(int count);
+    ~Readers();  // drops the reads that have not begun
+
+    void submit(std::shared_ptr<Read>, Urgency);
 
 private:
     void work();
@@ -25,7 +53,9 @@ private:
 
     std::mutex mutex_;
     std::condition_variable wake_;
-    std::deque<std::packaged_task<void()>> queue_;
+    std::deque<std::shared_ptr<Read>> queues_[kSometime + 1];
+    int in_background_ = 0;
+    const int most_in_background_;
     bool stopping_ = false;
     std::vector<std::thread> threads_;
 };

@@ -32,6 +32,12 @@ struct Routing {
         }
     }
 
+    size_t experts_used() const {
+        size_t used = 0;
+        for (const std::vector<Row>& rows : rows_of_expert) used += !rows.empty();
+        return used;
+    }
+
     size_t tokens;
     std::vector<std::vector<Row>> rows_of_expert;
     std::vector<Row> unrouted;  // newer engines mark rows that are to be zero with -1

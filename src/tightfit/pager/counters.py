@@ -1,0 +1,80 @@
+"""What the pager has done so far."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Self
+
+
+class RawCounters(ctypes.Structure):
+    """As in native/counters.h."""
+
+    _fields_ = (
+        ("attached", ctypes.c_uint64),
+        ("hits", ctypes.c_uint64),
+        ("misses", ctypes.c_uint64),
+        ("evictions", ctypes.c_uint64),
+        ("bytes_read", ctypes.c_uint64),
+        ("bytes_streamed", ctypes.c_uint64),
+        ("bytes_preloaded", ctypes.c_uint64),
+        ("bytes_uploaded", ctypes.c_uint64),
+        ("buffered_reads", ctypes.c_uint64),
+        ("dense_bytes", ctypes.c_uint64),
+        ("dense_locked", ctypes.c_uint64),
+        ("wait_nanoseconds", ctypes.c_uint64),
+        ("expert_nanoseconds", ctypes.c_uint64),
+        ("graph_nanoseconds", ctypes.c_uint64),
+        ("failures", ctypes.c_uint64),
+        ("last_failure", ctypes.c_char * 1024),
+    )
+
+
+@dataclass(frozen=True)
+class LayerUses:
+    layer: int
+    uses: list[int]  # tokens routed to each expert
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Hits, misses and evictions count matrices; an expert has two or three."""
+
+    hits: int
+    misses: int
+    hit_rate: float | None
+    evictions: int
+    bytes_read: int
+    bytes_streamed: int
+    bytes_preloaded: int
+    bytes_uploaded: int
+    buffered_reads: int
+    dense_bytes: int
+    dense_locked: bool
+    seconds_waited: float
+    seconds_in_experts: float
+    seconds_in_graphs: float
+    failures: int
+    last_failure: str | None
+    layers: list[LayerUses]
+
+    @classmethod
+    def of(cls, raw: RawCounters, layers: list[LayerUses]) -> Self:
+        hits, misses = raw.hits, raw.misses
+        return cls(
+            hits=hits,
+            misses=misses,
+            hit_rate=hits / (hits + misses) if hits + misses else None,
+            evictions=raw.evictions,
+            bytes_read=raw.bytes_read,
+            bytes_streamed=raw.bytes_streamed,
+            bytes_preloaded=raw.bytes_preloaded,
+            bytes_uploaded=raw.bytes_uploaded,
+            buffered_reads=raw.buffered_reads,
+            dense_bytes=raw.dense_bytes,
+            dense_locked=bool(raw.dense_locked),
+            seconds_waited=raw.wait_nanoseconds / 1e9,
+            seconds_in_experts=raw.expert_nanoseconds / 1e9,
+            seconds_in_graphs=raw.graph_nanoseconds / 1e9,
+            failures=raw.failures,
+            last_failure=raw.last_failure.decode("utf-8", "replace") or None,
+            layers=layers,
+        )

@@ -1,0 +1,69 @@
+"""The pager inside llama-server: build 9222, and any in TIGHTFIT_TEST_MORE_SERVERS."""
+
+import os
+import sys
+
+import pytest
+
+from support import models
+from support.command import serving
+from tightfit.model.model import load_model
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+
+MORE = [path for path in os.environ.get("TIGHTFIT_TEST_MORE_SERVERS", "").split(os.pathsep) if path]
+PROMPT = list(range(300, 340))  # enough for the engine to send it to a GPU
+
+
+def answer(server):
+    body = server.complete(PROMPT, n_predict=6, n_probs=3).raise_for_status().json()
+    assert len(body["tokens"]) == 6
+    return body["tokens"], body["completion_probabilities"]
+
+
+def compare(model, *flags, pool="1M"):
+    """The pager's counters, once it has given the stock engine's tokens and probabilities."""
+    flags = (model, "--context", "1k", "--no-repack", *flags)
+    with serving(*flags, "--no-pager") as stock:
+        expected = answer(stock)
+    with serving(*flags, "--expert-cache", pool) as paged:
+        assert answer(paged) == expected
+        counters = paged.status()["pager"]
+    assert counters["evictions"] > 50
+    return counters
+
+
+def test_on_the_cpu(llama_server, merged):
+    assert compare(merged, "--engine", llama_server, "--vram", "0")["dense_bytes"] > 0
+
+
+@pytest.mark.parametrize("engine", MORE)
+@pytest.mark.parametrize(
+    ("name", "pool"), [("granite", "80M"), ("split", "1M"), ("gpt_oss", "200K")]
+)
+def test_on_more_engines(engine, name, pool, request):
+    counters = compare(request.getfixturevalue(name), "--engine", engine, pool=pool)
+    assert counters["dense_bytes"] > 0
+
+
+def test_beside_a_gpu(llama_server, tiny):
+    counters = compare(tiny, "--engine", llama_server, "--n-cpu-moe", "4", "--no-op-offload")
+    assert counters["bytes_uploaded"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_a_gpu_gets_a_prompts_experts_from_the_pager_alone(llama_server, tmp_path):
+    first = models.hybrid(tmp_path / "model.gguf", split=True, layers=4)
+    experts_only = [load_model(first).shards[index].path for index in (0, 2)]
+    flags = (first, "--engine", llama_server, "--context", "1k", "--n-cpu-moe", "4", "--no-repack")
+    with serving(*flags) as stock:
+        expected = answer(stock)
+    with serving(*flags, "--expert-cache", "1M") as paged:
+        assert answer(paged) == expected
+        assert paged.status()["pager"]["bytes_uploaded"] > experts_only[0].stat().st_size / 2
+        mapped = {part.path: part.rss for part in paged.engine.memory_maps()}
+        assert [mapped[str(path)] for path in experts_only] == [0, 0]
+
+        os.truncate(experts_only[0], 4096)
+        refused = paged.complete(PROMPT)
+        assert "is shorter than when it was loaded" in refused.json()["error"]["message"]

@@ -1,0 +1,37 @@
+"""Make a Windows llama-server usable as an --engine on Linux, under Wine, with the pager's DLL.
+
+    uv run python tools/wine_engine.py FOLDER
+
+FOLDER holds llama-server.exe and its DLLs. This adds the pager, compiled with $CXX or else MinGW,
+and a launcher, whose path it prints.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+NATIVE = Path(__file__).parents[1] / "src/tightfit/pager/native"
+LAUNCHER = """#!/bin/sh
+[ -z "$GGML_BACKEND_PATH" ] || export GGML_BACKEND_PATH={library}
+exec wine {server} "$@"
+"""
+
+
+def main(folder: Path) -> None:
+    library, launcher = folder / "libtightfit_pager.dll", folder / "llama-server"
+    compiler = shlex.split(os.environ.get("CXX", "x86_64-w64-mingw32-g++-posix"))
+    flags = ["-std=c++17", "-O2", "-shared", "-static", "-pthread", "-Wall", "-Wextra"]
+    subprocess.run([*compiler, *flags, *sorted(NATIVE.glob("*.cpp")), "-o", library], check=True)
+    paths = {"library": library, "server": folder / "llama-server.exe"}
+    quoted = {name: shlex.quote(f"Z:{path}") for name, path in paths.items()}
+    launcher.write_text(LAUNCHER.format(**quoted), encoding="utf-8")
+    launcher.chmod(0o755)
+    print(launcher)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]).resolve())
