@@ -10,6 +10,8 @@ from tightfit.machine.machine import Gpu
 from tightfit.model.model import Model
 from tightfit.plan.plan import Capabilities, Plan
 
+HOST = "127.0.0.1"  # where every engine listens
+
 
 @dataclass(frozen=True)
 class Description:

@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gguf import GGMLQuantizationType
-
 from tightfit.engine.command import Command
-from tightfit.engine.driver import Description, Launch
+from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.failures import diagnose
 from tightfit.engine.flags import all_overrides
-from tightfit.engine.process import HOST
 from tightfit.machine.machine import Gpu
+from tightfit.model.quants import QUANTS
 from tightfit.pager.attach import library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.settings import spell
@@ -111,8 +109,8 @@ def engine_params(launch: Launch) -> dict[str, Any]:
     params |= {
         "model.path": str(model.path),
         "mmproj.path": str(model.projector.path) if model.projector and settings.vision else None,
-        "cache_type_k": GGMLQuantizationType[settings.kv_k.upper()].value,
-        "cache_type_v": GGMLQuantizationType[settings.kv_v.upper()].value,
+        "cache_type_k": QUANTS[settings.kv_k].number,
+        "cache_type_v": QUANTS[settings.kv_v].number,
         "flash_attn_type": _FLASH_ATTENTION[settings.flash_attention],
         "rope_scaling_type": _ROPE_SCALING[settings.rope_scaling],
         "no_extra_bufts": not settings.repack,

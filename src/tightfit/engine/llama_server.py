@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from tightfit.engine.command import Command
-from tightfit.engine.driver import Description, Launch
+from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.failures import diagnose
 from tightfit.engine.flags import MATCHES_NOTHING, Dialect, flatten, server_flags
-from tightfit.engine.process import HOST
 from tightfit.errors import BadInput, EngineError
 from tightfit.machine.machine import Gpu
 from tightfit.pager.attach import LIBRARY, library_obstacle

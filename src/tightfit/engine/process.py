@@ -13,12 +13,12 @@ from typing import IO, Self
 import httpx
 
 from tightfit.engine.command import Command
+from tightfit.engine.driver import HOST
 from tightfit.engine.failures import EngineFailure, diagnose
 from tightfit.engine.lifeline import spawn_tied
 from tightfit.pager.hot_set import HotSet
 from tightfit.pager.job import PagerJob
 
-HOST = "127.0.0.1"
 _LOG_LINES = 4000
 _POLL_SECONDS = 0.02
 

@@ -12,15 +12,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-from gguf import GGML_QUANT_SIZES
-
 from tightfit.errors import BadInput
+from tightfit.model.quants import QUANTS
 from tightfit.units import MiB, format_size, round_up
 
 MAGIC = b"GGUF"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+_BLOCKS = {quant.number: (quant.values, quant.size) for quant in QUANTS.values()}
 _LONGEST_KEPT_ARRAY = 1024  # per-layer arrays are shorter, vocabularies longer
 # Far above any real model, and low enough that a damaged count fails at once.
 _MOST_ENTRIES = 2**16

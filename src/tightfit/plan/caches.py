@@ -3,8 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
+from tightfit.model.quants import QUANTS
 from tightfit.model.shape import Layer, Shape
 from tightfit.settings import Settings
 from tightfit.units import round_up
@@ -13,12 +12,12 @@ CELL_STEP = 256  # the engine pads every cache to a multiple of this many tokens
 
 
 def block_values(kv_type: str) -> int:
-    return GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]][0]
+    return QUANTS[kv_type].values
 
 
 @cache
 def _row_bytes(width: int, kv_type: str) -> int:
-    values, size = GGML_QUANT_SIZES[GGMLQuantizationType[kv_type.upper()]]
+    _, values, size = QUANTS[kv_type]
     return round_up(width, values) // values * size
 
 

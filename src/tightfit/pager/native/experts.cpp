@@ -13,14 +13,16 @@ constexpr size_t kMostTokensPerBatch = 16;
 // What earlier runs count for. It fades like any other use, so a new subject soon takes over.
 constexpr double kTokensOfHistory = 32;
 // Streaming takes the slots of the coldest matrices, but no more than this share of the pool.
-constexpr size_t kStreamedShare = 16;
+constexpr size_t kStreamedShare = 8;
+constexpr uint64_t kNoticeableWaitNanoseconds = 10'000'000;
 
 }  // namespace
 
 Experts::Experts(const Job& job, Files& files)
     : stacks_(open_stacks(job, files)),
       hot_set_(job.hot_set),
-      stream_bytes_(getenv("X_SHARE") ? job.pool_bytes / atoi(getenv("X_SHARE")) : job.pool_bytes / kStreamedShare),
+      counters_(*job.counters),
+      most_streamed_(getenv("X_OFF") ? 0 : job.pool_bytes / kStreamedShare),
       cache_(stacks_, job.pool_bytes, static_cast<int>(job.readers), *job.counters) {}
 
 std::vector<Stack> Experts::open_stacks(const Job& job, Files& files) {
@@ -76,7 +78,11 @@ void Experts::finish_layer(size_t layer, size_t experts_used, bool is_prompt) {
     const bool swept = is_prompt && 2 * experts_used >= experts;
     // The last layer computes only the tokens whose logits are wanted.
     if (std::exchange(after_sweep_, {}) == layer) layers_[layer].worth_streaming = is_prompt;
+    const uint64_t waited = counters_.wait_nanoseconds - std::exchange(waited_before_, counters_.wait_nanoseconds.load());
     if (!swept || layer + 1 == layers_.size()) return;
+    // Some of a stream is read in vain, so it is only as long as it takes to end the waiting.
+    stream_bytes_ = waited > kNoticeableWaitNanoseconds ? std::min(stream_bytes_ + most_streamed_ / 8, most_streamed_)
+                                                        : stream_bytes_ - stream_bytes_ / 8;
     after_sweep_ = layer + 1;
     if (layers_[layer + 1].worth_streaming) stream(layers_[layer + 1], experts_used);
 }

@@ -36,8 +36,8 @@ public:
     // Counts a router's choice, and ranks the layer's matrices by it.
     void note_routing(size_t layer, const Routing&);
 
-    // After a batch that used `experts_used` of a layer. If that was most of them, the next layer
-    // will be no different, so it is read while the engine computes that layer's attention.
+    // After a batch that used `experts_used` of a layer. If that was most of them and the disk
+    // fell behind, the next layer is read while the engine computes that layer's attention.
     void finish_layer(size_t layer, size_t experts_used, bool is_prompt);
 
     std::mutex mutex;
@@ -57,7 +57,9 @@ private:
     std::map<std::string, size_t, std::less<>> stack_by_name_;
     std::vector<Stack> stacks_;
     std::vector<Job::HotExpert> hot_set_;
-    size_t stream_bytes_;
+    const Counters& counters_;
+    size_t most_streamed_, stream_bytes_ = 0;
+    uint64_t waited_before_ = 0;
     std::optional<size_t> after_sweep_;  // the layer that follows one that was mostly used
     ExpertCache cache_;
 };
