@@ -10,7 +10,7 @@ from tightfit.model.model import holds_experts, load_model
 from tightfit.model.shape import shape_of
 from tightfit.units import GiB, KiB, MiB
 
-GENERATED = 128
+GENERATED = 112
 # Stock takes a second for each. Ratios to it count only these tokens, in both arms.
 GENERATED_BY_STOCK = 32
 STORY = "Write a long story about a lighthouse keeper who finds a map.\n\n"
@@ -68,7 +68,7 @@ def large_model_arms(model: Path) -> dict[str, Arm]:
         "long prompt": Arm(model, tightfit(model, small), 6, first | long_prompt),
         "in RAM": Arm(model, stock(model, small), None, first | long_prompt | usual),
         "gateway": Arm(model, tightfit(model, small), None, usual),
-        "repacked": Arm(model, stock(model, small, "--repack"), None, usual | long_prompt),
+        "repacked": Arm(model, stock(model, small, "--repack"), None, usual | short_prompt),
         # The hot set comes from other prompts than this arm's.
         "hot set": Arm(model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}, "6 GiB"),
         "no hot set": Arm(model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}),

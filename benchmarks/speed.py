@@ -54,13 +54,13 @@ def main() -> int:
     parser.add_argument("model", type=Path, help="the 21 GB stand-in")
     parser.add_argument("granite", type=Path, help="as `tightfit pull` prints it")
     parser.add_argument("--repetitions", type=int, default=3)
-    parser.add_argument("--depth", type=int, default=8192, help="of the filled context")
+    parser.add_argument("--depth", type=int, default=4096, help="of the filled context")
     parser.add_argument("--journal", type=Path, help="keep the runs here, and resume from it")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         journal = args.journal or Path(folder, "journal")
-        arms = large_model_arms(args.model) | real_routing_arms(args.granite)
+        arms = real_routing_arms(args.granite) | large_model_arms(args.model)
         take_turns(arms, args.repetitions, journal)
         take_turns(filled_arms(args.model, args.depth, args.repetitions), 1, journal)
         passed = print_tables(read_journal(journal), args.depth)

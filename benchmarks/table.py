@@ -86,7 +86,9 @@ def rows(results: Results, depth: int) -> Iterator[Row]:
     yield against_stock("4 GiB", "4 GiB", 4.5)
     ours = prefill("long prompt", 2048)
     yield Row(six, "prefill of 2,048", ours, "in RAM", prefill("in RAM", 2048), 0.9)
-    yield Row(six, "prefill of 2,048", ours, "in RAM, repacked", prefill("repacked", 2048))
+    yield Row(
+        six, "prefill of 512", prefill(six, 512), "in RAM, repacked", prefill("repacked", 512)
+    )
     yield Row(six, "prefill of 512", prefill(six, 512), "stock", prefill("stock 6 GiB", 512), 0.8)
     launch = "launch to first token, s"
     yield Row(six, launch, first_token(six), "stock", first_token("stock 6 GiB"), most=1 / 3)

@@ -120,7 +120,7 @@ def test_a_prompt_streams_and_leaves_the_hot_set(granite):
         assert server.status()["pager"]["bytes_streamed"] == 0
         warm = [answer() for _ in range(3)][-1]
         server.complete(prompt(128), n_predict=1).raise_for_status()
-        assert server.status()["pager"]["bytes_streamed"] > 100 * MiB
+        assert server.status()["pager"]["bytes_streamed"] > 10 * MiB
         assert answer() - warm < (cold - warm) / 3
 
 

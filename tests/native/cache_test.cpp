@@ -92,7 +92,8 @@ TEST(one_slot_of_each_size_is_enough) {
     Fixture f(kSmallSlot + kLargeSlot, {kSmall, kLarge, kSmall});
     f.use_all();
     CHECK(f.counters.evictions == 3 * kExperts - 2);
-    CHECK(contains(error_of([] { Fixture(kSmallSlot + kLargeSlot - 1, {kSmall, kLarge}); }), "at least"));
+    CHECK(contains(error_of([] { Fixture(kSmallSlot + kLargeSlot - 1, {kSmall, kLarge}); }),
+                   "at least"));
 }
 
 TEST(the_slots_never_exceed_the_pool) {
@@ -141,7 +142,8 @@ TEST(reads_run_in_parallel) {
     Fixture f(4 * kSmallSlot);
     fault = Fault::slow;
     for (uint32_t matrix = 0; matrix < 4; ++matrix) CHECK(f.cache->pin(matrix));
-    for (uint32_t matrix = 0; matrix < 4; ++matrix) CHECK(f.is_right(matrix, f.cache->wait(matrix)));
+    for (uint32_t matrix = 0; matrix < 4; ++matrix)
+        CHECK(f.is_right(matrix, f.cache->wait(matrix)));
     CHECK(most_reads_at_once > 1);
 }
 
@@ -244,7 +246,9 @@ TEST(the_feed_delivers_everything_once_at_any_pool_size) {
 TEST(a_failed_feed_frees_its_slots) {
     Fixture f(2 * kSmallSlot);
     fault = Fault::io_error;
-    CHECK(!error_of([&] { Feed(*f.cache, {{0, 0, 1, 0}, {1, 0, 1, 1}}, SIZE_MAX).next(0, 8); }).empty());
+    CHECK(!error_of([&] {
+               Feed(*f.cache, {{0, 0, 1, 0}, {1, 0, 1, 1}}, SIZE_MAX).next(0, 8);
+           }).empty());
     fault = Fault::none;
     CHECK(f.cache->pin(2) && f.cache->pin(3));
 }
@@ -287,7 +291,8 @@ TEST(a_stream_that_ends_drops_the_reads_that_have_not_begun) {
     while (reads_under_way < kReaders) pause_briefly();
     f.cache->end_stream();
     fault = Fault::none;
-    for (uint32_t matrix = 0; matrix < 8; ++matrix) CHECK(f.cache->cached(matrix) == (matrix < kReaders));
+    for (uint32_t matrix = 0; matrix < 8; ++matrix)
+        CHECK(f.cache->cached(matrix) == (matrix < kReaders));
     f.use_all();
 }
 
@@ -347,7 +352,8 @@ TEST(dense_weights_are_copied_whole_or_not_at_all) {
     const size_t large = (size_t{9} << 20) + 32;  // several pieces
     Fixture f(large / kExperts + 2 * kSector, {large / kExperts + 64});
     const uint64_t end = f.contents.size();
-    DenseWeights dense({{"large", f.file.get(), 96, large}, {"last", f.file.get(), end - 7, 7},
+    DenseWeights dense({{"large", f.file.get(), 96, large},
+                        {"last", f.file.get(), end - 7, 7},
                         {"cut", f.file.get(), end - 7, 8}},
                        3, f.counters);
     CHECK(std::memcmp(dense.find("large", large), &f.contents[96], large) == 0);

@@ -16,8 +16,8 @@
 
 inline std::map<std::string, void (*)()> tests;
 
-#define TEST(name)                                             \
-    void name();                                               \
+#define TEST(name)                                                \
+    void name();                                                  \
     const bool name##_listed = tests.emplace(#name, name).second; \
     void name()
 

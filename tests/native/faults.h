@@ -18,7 +18,15 @@
 #include <cerrno>
 #endif
 
-enum class Fault { none, refuse_direct_open, refuse_direct_read, io_error, short_reads, slow, stuck };
+enum class Fault {
+    none,
+    refuse_direct_open,
+    refuse_direct_read,
+    io_error,
+    short_reads,
+    slow,
+    stuck
+};
 inline std::atomic<Fault> fault{Fault::none};
 inline std::atomic<int> reads_begun, reads_under_way, most_reads_at_once;
 
@@ -44,22 +52,28 @@ extern decltype(&CreateFileW) __real___imp_CreateFileW;
 extern decltype(&ReadFile) __real___imp_ReadFile;
 static std::atomic<HANDLE> direct_handle;
 
-static HANDLE WINAPI open_file(LPCWSTR path, DWORD access, DWORD share, LPSECURITY_ATTRIBUTES security,
-                               DWORD creation, DWORD flags, HANDLE model) {
+static HANDLE WINAPI open_file(LPCWSTR path, DWORD access, DWORD share,
+                               LPSECURITY_ATTRIBUTES security, DWORD creation, DWORD flags,
+                               HANDLE model) {
     const bool direct = flags & FILE_FLAG_NO_BUFFERING;
-    if (direct && fault == Fault::refuse_direct_open) return SetLastError(ERROR_INVALID_PARAMETER), INVALID_HANDLE_VALUE;
+    if (direct && fault == Fault::refuse_direct_open)
+        return SetLastError(ERROR_INVALID_PARAMETER), INVALID_HANDLE_VALUE;
     HANDLE file = __real___imp_CreateFileW(path, access, share, security, creation, flags, model);
     if (direct) direct_handle = file;
     return file;
 }
 
-static BOOL WINAPI read_file(HANDLE file, LPVOID buffer, DWORD size, LPDWORD done, LPOVERLAPPED request) {
+static BOOL WINAPI read_file(HANDLE file, LPVOID buffer, DWORD size, LPDWORD done,
+                             LPOVERLAPPED request) {
     const bool direct = file == direct_handle;
     // Wine lets an unaligned read pass, which Windows would refuse.
-    const bool unaligned = (reinterpret_cast<uintptr_t>(buffer) | size | request->Offset) % tightfit::kSector;
-    if (direct && (unaligned || fault == Fault::refuse_direct_read)) return SetLastError(ERROR_INVALID_PARAMETER), FALSE;
+    const bool unaligned =
+        (reinterpret_cast<uintptr_t>(buffer) | size | request->Offset) % tightfit::kSector;
+    if (direct && (unaligned || fault == Fault::refuse_direct_read))
+        return SetLastError(ERROR_INVALID_PARAMETER), FALSE;
     if (fault == Fault::io_error) return ++reads_begun, SetLastError(ERROR_CRC), FALSE;
-    return __real___imp_ReadFile(file, buffer, static_cast<DWORD>(begin_read(size, direct)), done, request);
+    return __real___imp_ReadFile(file, buffer, static_cast<DWORD>(begin_read(size, direct)), done,
+                                 request);
 }
 
 decltype(&CreateFileW) __wrap___imp_CreateFileW = open_file;

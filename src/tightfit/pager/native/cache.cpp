@@ -25,7 +25,8 @@ ExpertCache::ExpertCache(const std::vector<Stack>& stacks, size_t pool_bytes, in
         first_of_stack_.push_back(static_cast<Matrix>(entries_.size()));
         for (int expert = 0; expert < stack.experts; ++expert) {
             uint64_t offset = stack.offset + static_cast<uint64_t>(expert) * stack.matrix_bytes;
-            entries_.push_back({stack.file, offset, stack.matrix_bytes, &shelves_[slot_size(stack)]});
+            entries_.push_back(
+                {stack.file, offset, stack.matrix_bytes, &shelves_[slot_size(stack)]});
         }
     }
 }
@@ -33,14 +34,16 @@ ExpertCache::ExpertCache(const std::vector<Stack>& stacks, size_t pool_bytes, in
 // Each size gets one slot, and then room for the same share of its matrices.
 void ExpertCache::divide_pool(const std::vector<Stack>& stacks, size_t pool_bytes) {
     std::map<size_t, size_t> matrices;
-    for (const Stack& stack : stacks) matrices[slot_size(stack)] += static_cast<size_t>(stack.experts);
+    for (const Stack& stack : stacks)
+        matrices[slot_size(stack)] += static_cast<size_t>(stack.experts);
     size_t least = 0, rest = 0;
     for (auto [size, count] : matrices) {
         least += size;
         rest += size * (count - 1);
     }
     if (pool_bytes < least) {
-        throw std::runtime_error("the expert cache needs at least " + std::to_string(least) + " bytes");
+        throw std::runtime_error("the expert cache needs at least " + std::to_string(least) +
+                                 " bytes");
     }
     const size_t spare = pool_bytes - least;
     std::byte* next = pool_.data();
@@ -143,7 +146,8 @@ void ExpertCache::list(Matrix matrix, Ranking* ranking) {
 bool ExpertCache::take_slot(Entry& entry, bool from_stream) {
     Shelf& shelf = *entry.shelf;
     if (shelf.free.empty()) {
-        const Ranking& victims = shelf.unpinned.empty() && from_stream ? shelf.streamed : shelf.unpinned;
+        const Ranking& victims =
+            shelf.unpinned.empty() && from_stream ? shelf.streamed : shelf.unpinned;
         if (victims.empty()) return false;
         drop(victims.begin()->second);
         ++counters_.evictions;
@@ -164,14 +168,14 @@ void ExpertCache::drop(Matrix matrix) {
 
 void ExpertCache::start_read(Entry& entry, Readers::Urgency urgency) {
     entry.guessed = urgency != Readers::kNeeded;
-    entry.read = std::make_shared<Read>(
-        [this, urgency, file = entry.file, offset = entry.offset, bytes = entry.bytes, slot = entry.slot] {
-            file->read(offset, bytes, slot);
-            counters_.bytes_read += bytes;
-            if (urgency == Readers::kSoon) counters_.bytes_streamed += bytes;
-            if (urgency == Readers::kSometime) counters_.bytes_preloaded += bytes;
-            if (file->buffered()) ++counters_.buffered_reads;
-        });
+    entry.read = std::make_shared<Read>([this, urgency, file = entry.file, offset = entry.offset,
+                                         bytes = entry.bytes, slot = entry.slot] {
+        file->read(offset, bytes, slot);
+        counters_.bytes_read += bytes;
+        if (urgency == Readers::kSoon) counters_.bytes_streamed += bytes;
+        if (urgency == Readers::kSometime) counters_.bytes_preloaded += bytes;
+        if (file->buffered()) ++counters_.buffered_reads;
+    });
     readers_.submit(entry.read, urgency);
 }
 

@@ -28,8 +28,10 @@ DenseWeights::DenseWeights(const std::vector<Extent>& extents, int readers, Coun
         for (size_t done = 0; done < lead + extent.bytes; done += kPiece) {
             const uint64_t offset = extent.offset - lead + done;
             const size_t bytes = std::min(kPiece, lead + extent.bytes - done);
-            copy.reads.push_back(std::make_shared<Read>(
-                [file = extent.file, offset, bytes, to = next + done] { file->read(offset, bytes, to); }));
+            copy.reads.push_back(
+                std::make_shared<Read>([file = extent.file, offset, bytes, to = next + done] {
+                    file->read(offset, bytes, to);
+                }));
             readers_->submit(copy.reads.back(), Readers::kNeeded);
         }
         next += room_for(extent);

@@ -1,7 +1,6 @@
 #include "experts.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 #include <string_view>
 
@@ -22,7 +21,8 @@ Experts::Experts(const Job& job, Files& files)
     : stacks_(open_stacks(job, files)),
       hot_set_(job.hot_set),
       counters_(*job.counters),
-      most_streamed_(getenv("X_OFF") ? 0 : job.pool_bytes / kStreamedShare),
+      most_streamed_(job.pool_bytes / kStreamedShare),
+      stream_bytes_(most_streamed_ / 4),
       cache_(stacks_, job.pool_bytes, static_cast<int>(job.readers), *job.counters) {}
 
 std::vector<Stack> Experts::open_stacks(const Job& job, Files& files) {
@@ -44,7 +44,8 @@ std::optional<size_t> Experts::stack_of(const ggml::Tensor& weights) const {
     const auto found = stack_by_name_.find(std::string_view(weights.name));
     if (found == stack_by_name_.end()) return {};
     const Stack& stack = stacks_[found->second];
-    if (weights.extra || weights.ne[2] != stack.experts || weights.nb[2] != stack.matrix_bytes) return {};
+    if (weights.extra || weights.ne[2] != stack.experts || weights.nb[2] != stack.matrix_bytes)
+        return {};
     return found->second;
 }
 
@@ -52,7 +53,8 @@ void Experts::load_hot_set() {
     for (const Job::HotExpert& hot : std::exchange(hot_set_, {})) {
         for (size_t stack : layers_[hot.layer].stacks) {
             const ExpertCache::Matrix matrix = cache_.matrix(stack, static_cast<int>(hot.expert));
-            cache_.note_use(matrix, kTokensOfHistory * static_cast<double>(hot.per_million_tokens) / 1e6);
+            cache_.note_use(matrix,
+                            kTokensOfHistory * static_cast<double>(hot.per_million_tokens) / 1e6);
             cache_.preload(matrix);
         }
     }
@@ -65,7 +67,8 @@ void Experts::note_routing(size_t layer, const Routing& routing) {
         const size_t rows = routing.rows_of_expert[expert].size();
         if (rows == 0) continue;
         layers_[layer].uses[expert] += rows;
-        const double weight = tokens * static_cast<double>(rows) / static_cast<double>(routing.tokens);
+        const double weight =
+            tokens * static_cast<double>(rows) / static_cast<double>(routing.tokens);
         for (size_t stack : layers_[layer].stacks) {
             cache_.note_use(cache_.matrix(stack, static_cast<int>(expert)), weight);
         }
@@ -78,11 +81,13 @@ void Experts::finish_layer(size_t layer, size_t experts_used, bool is_prompt) {
     const bool swept = is_prompt && 2 * experts_used >= experts;
     // The last layer computes only the tokens whose logits are wanted.
     if (std::exchange(after_sweep_, {}) == layer) layers_[layer].worth_streaming = is_prompt;
-    const uint64_t waited = counters_.wait_nanoseconds - std::exchange(waited_before_, counters_.wait_nanoseconds.load());
+    const uint64_t waited = counters_.wait_nanoseconds -
+                            std::exchange(waited_before_, counters_.wait_nanoseconds.load());
     if (!swept || layer + 1 == layers_.size()) return;
     // Some of a stream is read in vain, so it is only as long as it takes to end the waiting.
-    stream_bytes_ = waited > kNoticeableWaitNanoseconds ? std::min(stream_bytes_ + most_streamed_ / 8, most_streamed_)
-                                                        : stream_bytes_ - stream_bytes_ / 8;
+    stream_bytes_ = waited > kNoticeableWaitNanoseconds
+                        ? std::min(stream_bytes_ + most_streamed_ / 8, most_streamed_)
+                        : stream_bytes_ - stream_bytes_ / 8;
     after_sweep_ = layer + 1;
     if (layers_[layer + 1].worth_streaming) stream(layers_[layer + 1], experts_used);
 }

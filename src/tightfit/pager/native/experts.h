@@ -58,7 +58,7 @@ private:
     std::vector<Stack> stacks_;
     std::vector<Job::HotExpert> hot_set_;
     const Counters& counters_;
-    size_t most_streamed_, stream_bytes_ = 0;
+    size_t most_streamed_, stream_bytes_;
     uint64_t waited_before_ = 0;
     std::optional<size_t> after_sweep_;  // the layer that follows one that was mostly used
     ExpertCache cache_;

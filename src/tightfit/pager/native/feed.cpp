@@ -7,9 +7,12 @@ namespace tightfit {
 
 Feed::Feed(ExpertCache& cache, std::vector<Item> items, size_t read_ahead)
     : cache_(cache), items_(std::move(items)), read_ahead_(read_ahead) {
-    auto turn = [&](const Item& item) { return std::pair(item.stage, !cache_.cached(item.matrix)); };
+    auto turn = [&](const Item& item) {
+        return std::pair(item.stage, !cache_.cached(item.matrix));
+    };
     std::stable_sort(items_.begin(), items_.end(),
                      [&](const Item& a, const Item& b) { return turn(a) < turn(b); });
+    pin_ahead();
 }
 
 Feed::~Feed() {
@@ -26,7 +29,8 @@ const std::vector<Feed::Delivery>& Feed::next(size_t stage, size_t most_cost) {
     auto ready = [&](const Pinned& pinned) {
         return pinned.item.stage == stage && cache_.ready(pinned.item.matrix);
     };
-    if (std::none_of(waiting_.begin(), waiting_.end(), ready)) cache_.wait(waiting_.front().item.matrix);
+    if (std::none_of(waiting_.begin(), waiting_.end(), ready))
+        cache_.wait(waiting_.front().item.matrix);
 
     size_t cost = 0;
     // What has just arrived goes first, which frees the read-ahead and so keeps the disk busy.

@@ -24,11 +24,15 @@ public:
         const std::byte* data;
     };
 
-    // `read_ahead` bounds the bytes read but not yet used, and so what a long prompt can evict.
+    // Starts reading. `read_ahead` bounds the bytes read but not yet used, and so what a long
+    // prompt can evict.
     Feed(ExpertCache&, std::vector<Item> items, size_t read_ahead);
     ~Feed();
     Feed(const Feed&) = delete;
     Feed& operator=(const Feed&) = delete;
+
+    // Whether any matrix has had to be read so far, and is still to be used.
+    bool reading() const { return bytes_ahead_ > 0; }
 
     // Ready matrices of `stage`, up to `most_cost` but at least one; none once it is finished.
     // They stay valid until the next call. Stages must be finished in order.

@@ -34,7 +34,8 @@ int last_error() { return static_cast<int>(GetLastError()); }
 
 intptr_t open_handle(const std::string& path, bool direct) {
     // Without FILE_FLAG_OVERLAPPED, Windows would serve one read of a handle at a time.
-    DWORD flags = FILE_FLAG_OVERLAPPED | (direct ? FILE_FLAG_NO_BUFFERING : FILE_FLAG_RANDOM_ACCESS);
+    DWORD flags =
+        FILE_FLAG_OVERLAPPED | (direct ? FILE_FLAG_NO_BUFFERING : FILE_FLAG_RANDOM_ACCESS);
     return reinterpret_cast<intptr_t>(CreateFileW(std::filesystem::u8path(path).c_str(),
                                                   GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_WRITE,
                                                   nullptr, OPEN_EXISTING, flags, nullptr));

@@ -91,7 +91,8 @@ bool claim_numa() { return true; }
 // The model loader reads the whole file in as it maps it, except on NUMA machines. It is the only
 // caller that asks the registry, so claiming NUMA here changes nothing else.
 void* find_procedure(ggml::Registry* registry, const char* name) {
-    if (std::strcmp(name, "ggml_backend_cpu_is_numa") == 0) return reinterpret_cast<void*>(claim_numa);
+    if (std::strcmp(name, "ggml_backend_cpu_is_numa") == 0)
+        return reinterpret_cast<void*>(claim_numa);
     return state->find_procedure.of(registry)(registry, name);
 }
 
@@ -136,9 +137,11 @@ Uploads::Gpu gpu_of(ggml::Backend* backend) {
     return {backend, state->set_tensor.of(backend), state->api.backend_synchronize};
 }
 
-void set_tensor_on_gpu(ggml::Backend* backend, ggml::Tensor* to, const void* from, size_t offset, size_t size) {
+void set_tensor_on_gpu(ggml::Backend* backend, ggml::Tensor* to, const void* from, size_t offset,
+                       size_t size) {
     const Uploads::Gpu gpu = gpu_of(backend);
-    if (!state->uploads.defer(gpu, to, from, offset, size)) gpu.set_tensor(backend, to, from, offset, size);
+    if (!state->uploads.defer(gpu, to, from, offset, size))
+        gpu.set_tensor(backend, to, from, offset, size);
 }
 
 ggml::Status compute_on_gpu(ggml::Backend* backend, ggml::Graph* graph) {
@@ -177,7 +180,8 @@ void install_hooks(ggml::FindSymbol find) {
         state->init_backend.replace(api.backend_dev_get(i), layout.init_backend, init_backend);
     }
     state->wrap_memory.replace(layout.cpu, layout.wrap_memory, wrap_memory);
-    state->find_procedure.replace(api.backend_dev_backend_reg(layout.cpu), layout.find_procedure, find_procedure);
+    state->find_procedure.replace(api.backend_dev_backend_reg(layout.cpu), layout.find_procedure,
+                                  find_procedure);
     state->counters.attached = 1;
 }
 

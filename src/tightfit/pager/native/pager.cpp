@@ -1,6 +1,5 @@
 #include "pager.h"
 
-#include "feed.h"
 #include "routing.h"
 
 namespace tightfit {
@@ -20,19 +19,22 @@ ggml::Status Pager::compute(const ggml::NodeRunner& run) {
     const Stopwatch computing(counters_.graph_nanoseconds);
     Tensor** next = run.graph->nodes;
     Tensor** const end = next + run.graph->node_count;
-    for (const Layer& layer : find_layers(*run.graph)) {
+    const std::vector<Layer> layers = find_layers(*run.graph);
+    shared_.forget();  // what a failed graph left
+    for (size_t i = 0; i < layers.size(); ++i) {
+        const Layer& layer = layers[i];
+        Tensor** const next_layer = i + 1 < layers.size() ? layers[i + 1].front().place : end;
         // Everything up to the layer's first expert, after which its routing can be read.
-        ggml::Status status = run(next, static_cast<size_t>(layer.front().place - next));
-        if (status == ggml::kSuccess) status = compute_layer(layer, run);
+        ggml::Status status = shared_.compute_rest(next, layer.front().place, run);
+        if (status == ggml::kSuccess) status = compute_layer(layer, next_layer, run);
         if (status != ggml::kSuccess) return status;
         next = layer.back().place + 1;
     }
-    return run(next, static_cast<size_t>(end - next));
+    return shared_.compute_rest(next, end, run);
 }
 
 std::optional<size_t> Pager::stack_of(const Tensor& node) const {
-    if (node.op != layout_.mul_mat_id) return {};
-    if ((node.flags & layout_.compute_flag) != layout_.compute_flag) return {};
+    if (!layout_.computes(node, layout_.mul_mat_id)) return {};
     return ExpertMatmul::supports(node) ? experts_.stack_of(*node.src[0]) : std::nullopt;
 }
 
@@ -51,47 +53,61 @@ std::vector<Pager::Layer> Pager::find_layers(const ggml::Graph& graph) const {
     return layers;
 }
 
-ggml::Status Pager::compute_layer(const Layer& layer, const ggml::NodeRunner& run) {
+Pager::Work Pager::divide(const Layer& layer, const Routing& routing) const {
+    Work work;
+    for (const PagedNode& paged : layer) {
+        const Tensor* node = *paged.place;
+        const bool joins = !work.stages.empty() &&
+                           work.stages.back().back().place + 1 == paged.place &&
+                           paged.place[-1]->src[1] == node->src[1];
+        if (!joins) work.stages.emplace_back();
+        work.stages.back().push_back(paged);
+        for (size_t expert = 0; expert < routing.rows_of_expert.size(); ++expert) {
+            const std::vector<Row>& rows = routing.rows_of_expert[expert];
+            if (rows.empty()) continue;
+            const ExpertCache::Matrix matrix =
+                experts_.cache().matrix(paged.stack, static_cast<int>(expert));
+            work.items.push_back(
+                {matrix, work.stages.size() - 1, rows.size(), work.products.size()});
+            work.products.push_back({node, nullptr, &rows});
+        }
+    }
+    return work;
+}
+
+ggml::Status Pager::compute_layer(const Layer& layer, Tensor** next_layer,
+                                  const ggml::NodeRunner& run) {
     const Tensor& first = **layer.front().place;
     const size_t index = experts_.layer_of(layer.front().stack);
     const Routing routing(*first.src[2], experts_.stack(layer.front().stack).experts);
+    const bool is_prompt = routing.tokens >= kPromptTokens;
     experts_.note_routing(index, routing);
     trace_.record(index, first);
-    const ggml::Status status = compute_experts(layer, routing, run);
-    experts_.finish_layer(index, routing.experts_used(), routing.tokens >= kPromptTokens);
+
+    const Work work = divide(layer, routing);
+    ggml::Status status = ggml::kSuccess;
+    {
+        Feed feed(experts_.cache(), work.items, Experts::kReadAhead);
+        if (feed.reading() && !is_prompt) {
+            status = shared_.compute_early(*first.src[1], layer.back().place + 1, next_layer, run);
+        }
+        if (status == ggml::kSuccess) status = compute_experts(work, feed, routing, run);
+    }
+    experts_.finish_layer(index, routing.experts_used(), is_prompt);
     return status;
 }
 
-ggml::Status Pager::compute_experts(const Layer& layer, const Routing& routing,
+ggml::Status Pager::compute_experts(const Work& work, Feed& feed, const Routing& routing,
                                     const ggml::NodeRunner& run) {
-    ExpertCache& cache = experts_.cache();
-    // Neighbours with one input (gate and up) form one stage: neither waits for the other.
-    std::vector<Layer> stages;
-    std::vector<Product> products;
-    std::vector<Feed::Item> items;
-    for (const PagedNode& paged : layer) {
-        const Tensor* node = *paged.place;
-        const bool joins = !stages.empty() && stages.back().back().place + 1 == paged.place &&
-                           paged.place[-1]->src[1] == node->src[1];
-        if (!joins) stages.emplace_back();
-        stages.back().push_back(paged);
-        for (int expert = 0; expert < experts_.stack(paged.stack).experts; ++expert) {
-            const std::vector<Row>& rows = routing.rows_of_expert[static_cast<size_t>(expert)];
-            if (rows.empty()) continue;
-            items.push_back({cache.matrix(paged.stack, expert), stages.size() - 1, rows.size(), products.size()});
-            products.push_back({node, nullptr, &rows});
-        }
-    }
-
-    Feed feed(cache, std::move(items), Experts::kReadAhead);
     std::vector<Product> batch;
-    Tensor** next = layer.front().place;
-    for (size_t stage = 0; stage < stages.size(); ++stage) {
-        ggml::Status status = run(next, static_cast<size_t>(stages[stage].front().place - next));
+    Tensor** next = work.stages.front().front().place;
+    for (size_t stage = 0; stage < work.stages.size(); ++stage) {
+        const Layer& nodes = work.stages[stage];
+        ggml::Status status = run(next, static_cast<size_t>(nodes.front().place - next));
         while (status == ggml::kSuccess) {
             batch.clear();
             for (const Feed::Delivery& delivery : feed.next(stage, kBatchRows)) {
-                batch.push_back(products[delivery.tag]);
+                batch.push_back(work.products[delivery.tag]);
                 batch.back().weights = delivery.data;
             }
             if (batch.empty()) break;
@@ -99,8 +115,8 @@ ggml::Status Pager::compute_experts(const Layer& layer, const Routing& routing,
             status = matmul_.compute(batch, run);
         }
         if (status != ggml::kSuccess) return status;
-        for (const PagedNode& paged : stages[stage]) ExpertMatmul::clear(**paged.place, routing.unrouted);
-        next = stages[stage].back().place + 1;
+        for (const PagedNode& paged : nodes) ExpertMatmul::clear(**paged.place, routing.unrouted);
+        next = nodes.back().place + 1;
     }
     return ggml::kSuccess;
 }

@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "experts.h"
+#include "feed.h"
 #include "matmul.h"
 #include "proof.h"
+#include "shared.h"
 #include "trace.h"
 
 namespace tightfit {
@@ -14,7 +16,7 @@ namespace tightfit {
 class Pager {
 public:
     Pager(Experts& experts, const Layout& layout, Counters& counters)
-        : experts_(experts), layout_(layout), counters_(counters) {}
+        : experts_(experts), layout_(layout), counters_(counters), shared_(layout) {}
 
     // Throws if an expert cannot be read. The graph is left as it was found.
     ggml::Status compute(const ggml::NodeRunner&);
@@ -26,15 +28,25 @@ private:
     };
     using Layer = std::vector<PagedNode>;  // the nodes that follow one router's choice
 
+    // A layer's work, expert by expert. Neighbours with one input (gate and up) form a stage:
+    // neither waits for the other.
+    struct Work {
+        std::vector<Layer> stages;
+        std::vector<Product> products;
+        std::vector<Feed::Item> items;
+    };
+
     std::optional<size_t> stack_of(const ggml::Tensor& node) const;
     std::vector<Layer> find_layers(const ggml::Graph&) const;
-    ggml::Status compute_layer(const Layer&, const ggml::NodeRunner&);
-    ggml::Status compute_experts(const Layer&, const Routing&, const ggml::NodeRunner&);
+    Work divide(const Layer&, const Routing&) const;
+    ggml::Status compute_layer(const Layer&, ggml::Tensor** next_layer, const ggml::NodeRunner&);
+    ggml::Status compute_experts(const Work&, Feed&, const Routing&, const ggml::NodeRunner&);
 
     Experts& experts_;
     const Layout& layout_;
     Counters& counters_;
     ExpertMatmul matmul_;
+    SharedExpert shared_;
     Trace trace_;
 };
 

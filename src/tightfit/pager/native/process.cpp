@@ -31,17 +31,20 @@ FARPROC WINAPI find_all_but_prefetch(HMODULE module, LPCSTR name) {
 // Where `module` keeps the address of a function that it imports by name; null if it does not.
 void** find_import(HMODULE module, const char* name) {
     auto* base = reinterpret_cast<char*>(module);
-    const auto* headers =
-        reinterpret_cast<IMAGE_NT_HEADERS*>(base + reinterpret_cast<IMAGE_DOS_HEADER*>(base)->e_lfanew);
-    const DWORD imports = headers->OptionalHeader.DataDirectory[IMAGE_DIRECTORY_ENTRY_IMPORT].VirtualAddress;
+    const auto* headers = reinterpret_cast<IMAGE_NT_HEADERS*>(
+        base + reinterpret_cast<IMAGE_DOS_HEADER*>(base)->e_lfanew);
+    const DWORD imports =
+        headers->OptionalHeader.DataDirectory[IMAGE_DIRECTORY_ENTRY_IMPORT].VirtualAddress;
     if (!imports) return nullptr;
-    for (auto* library = reinterpret_cast<IMAGE_IMPORT_DESCRIPTOR*>(base + imports); library->Name; ++library) {
+    for (auto* library = reinterpret_cast<IMAGE_IMPORT_DESCRIPTOR*>(base + imports); library->Name;
+         ++library) {
         if (!library->OriginalFirstThunk) continue;
         auto** address = reinterpret_cast<void**>(base + library->FirstThunk);
         auto* entry = reinterpret_cast<IMAGE_THUNK_DATA*>(base + library->OriginalFirstThunk);
         for (; entry->u1.AddressOfData; ++entry, ++address) {
             if (IMAGE_SNAP_BY_ORDINAL(entry->u1.Ordinal)) continue;
-            const char* imported = base + entry->u1.AddressOfData + offsetof(IMAGE_IMPORT_BY_NAME, Name);
+            const char* imported =
+                base + entry->u1.AddressOfData + offsetof(IMAGE_IMPORT_BY_NAME, Name);
             if (std::strcmp(imported, name) == 0) return address;
         }
     }
@@ -56,7 +59,8 @@ void refuse_prefetching() {
         HMODULE module = GetModuleHandleA(library);
         void** address = module ? find_import(module, "GetProcAddress") : nullptr;
         DWORD protection;
-        if (!address || !VirtualProtect(address, sizeof *address, PAGE_READWRITE, &protection)) continue;
+        if (!address || !VirtualProtect(address, sizeof *address, PAGE_READWRITE, &protection))
+            continue;
         *address = reinterpret_cast<void*>(find_all_but_prefetch);
         VirtualProtect(address, sizeof *address, protection, &protection);
     }
@@ -80,9 +84,11 @@ void stay_loaded() {
 
 void release_mapped_pages() {
     MEMORY_BASIC_INFORMATION region;
-    for (char* next = nullptr; VirtualQuery(next, &region, sizeof region); next += region.RegionSize) {
+    for (char* next = nullptr; VirtualQuery(next, &region, sizeof region);
+         next += region.RegionSize) {
         // Unlocking pages that are not locked takes them out of the working set.
-        if (region.Type == MEM_MAPPED && region.Protect == PAGE_READONLY) VirtualUnlock(next, region.RegionSize);
+        if (region.Type == MEM_MAPPED && region.Protect == PAGE_READONLY)
+            VirtualUnlock(next, region.RegionSize);
     }
 }
 

@@ -24,7 +24,8 @@ constexpr int kInputs = 32, kOutputs = 5, kExperts = 4, kTokens = 3, kChoices = 
 constexpr int32_t kRouted[kTokens * kChoices] = {3, 0, 0, 1, 3, 0};
 
 void require(bool holds, const char* what) {
-    if (!holds) throw std::runtime_error(std::string("this engine's ") + what + " is not as expected");
+    if (!holds)
+        throw std::runtime_error(std::string("this engine's ") + what + " is not as expected");
 }
 
 size_t called_slot;
@@ -78,7 +79,8 @@ Tensor* prove_tensor(const ggml::Api& api, ggml::Context* context) {
                 node->src[0] == weights && node->src[1] == input && node->src[2] == ids,
             "tensor layout");
     require(weights->op == 0 && node->op > 0 && node->op < 64 &&
-                std::strcmp(api.op_name(node->op), "MUL_MAT_ID") == 0,
+                std::strcmp(api.op_name(node->op), "MUL_MAT_ID") == 0 &&
+                std::strcmp(api.op_name(node->op - 1), "MUL_MAT") == 0,
             "numbering of operations");
     return node;
 }
@@ -123,10 +125,12 @@ Layout prove_layout(const ggml::Api& api) {
         api.backend_dev_by_name("CPU"),
         find_slot(api.backend_dev_init, "device interface", nullptr),
         find_slot(api.backend_graph_compute_async, "backend interface", graph),
-        find_slot(api.backend_tensor_set_async, "backend interface", node, node->data, none, sizeof(float)),
+        find_slot(api.backend_tensor_set_async, "backend interface", node, node->data, none,
+                  sizeof(float)),
         find_slot(api.backend_dev_buffer_from_host_ptr, "device interface", nullptr, none, none),
         find_slot(api.backend_buffer_init_tensor, "buffer interface", node),
         find_slot(api.backend_reg_get_proc_address, "registry interface", ""),
+        node->op - 1,
         node->op,
         node->flags ^ flags_outside_graph};
     require(layout.cpu != nullptr, "CPU device");

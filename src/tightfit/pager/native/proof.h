@@ -24,8 +24,12 @@ struct Layout {
     Slot<ggml::Device, ggml::WrapMemory> wrap_memory;
     Slot<ggml::Buffer, ggml::InitTensor> init_tensor;
     Slot<ggml::Registry, ggml::FindProcedure> find_procedure;
-    int mul_mat_id;        // the op's number
-    int32_t compute_flag;  // set on nodes that are to be computed; 0 if the build has none
+    int mul_mat, mul_mat_id;  // the ops' numbers
+    int32_t compute_flag;     // set on nodes that are to be computed; 0 if the build has none
+
+    bool computes(const ggml::Tensor& node, int op) const {
+        return node.op == op && (node.flags & compute_flag) == compute_flag;
+    }
 };
 
 // Throws, naming the first thing that is not as the pager needs it.

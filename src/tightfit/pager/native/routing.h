@@ -21,8 +21,8 @@ struct Routing {
         const auto* data = static_cast<const std::byte*>(ids.data);
         for (size_t token = 0; token < tokens; ++token) {
             for (size_t choice = 0; choice < static_cast<size_t>(ids.ne[0]); ++choice) {
-                const int32_t expert =
-                    *reinterpret_cast<const int32_t*>(data + token * ids.nb[1] + choice * ids.nb[0]);
+                const int32_t expert = *reinterpret_cast<const int32_t*>(data + token * ids.nb[1] +
+                                                                         choice * ids.nb[0]);
                 if (expert < -1 || expert >= experts) {
                     throw std::runtime_error("the router chose an expert that does not exist");
                 }

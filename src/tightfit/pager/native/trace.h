@@ -15,7 +15,8 @@ namespace tightfit {
 class Trace {
 public:
     Trace() {
-        if (const char* path = std::getenv("TIGHTFIT_PAGER_TRACE")) file_.open(path, std::ios::binary);
+        if (const char* path = std::getenv("TIGHTFIT_PAGER_TRACE"))
+            file_.open(path, std::ios::binary);
     }
 
     void record(size_t layer, const ggml::Tensor& node) {
@@ -26,7 +27,8 @@ public:
             write(&narrow, 0, 1);
         }
         const auto tokens = static_cast<size_t>(ids.ne[1]);
-        for (size_t token = 0; token < tokens; ++token) write(ids.data, token * ids.nb[1], ids.ne[0]);
+        for (size_t token = 0; token < tokens; ++token)
+            write(ids.data, token * ids.nb[1], ids.ne[0]);
         write(input.data, (tokens - 1) * input.nb[2], input.ne[0]);
         file_.flush();  // the engine ends by being killed
     }

@@ -21,7 +21,8 @@ void Uploads::note_mapping(const ggml::Tensor& weights) {
     }
 }
 
-bool Uploads::defer(const Gpu& gpu, ggml::Tensor* to, const void* from, size_t offset, size_t size) {
+bool Uploads::defer(const Gpu& gpu, ggml::Tensor* to, const void* from, size_t offset,
+                    size_t size) {
     std::lock_guard lock(experts_.mutex);
     // A copy of the tensor has each expert at the same offset as the original.
     const auto found = stack_by_address_.find(reinterpret_cast<uintptr_t>(from) - offset);
@@ -33,7 +34,8 @@ bool Uploads::defer(const Gpu& gpu, ggml::Tensor* to, const void* from, size_t o
 
     const size_t end = offset + size - padding;
     for (; offset < end; offset += bytes) {
-        deferred_[gpu.backend].push_back({to, offset, found->second, static_cast<int>(offset / bytes)});
+        deferred_[gpu.backend].push_back(
+            {to, offset, found->second, static_cast<int>(offset / bytes)});
     }
     if (padding) gpu.set_tensor(gpu.backend, to, kPadding, end, padding);
     return true;
@@ -45,7 +47,8 @@ void Uploads::flush(const Gpu& gpu) {
     if (copies.empty()) return;
     ExpertCache& cache = experts_.cache();
     std::vector<Feed::Item> items;
-    for (const Copy& copy : copies) items.push_back({cache.matrix(copy.stack, copy.expert), 0, 1, items.size()});
+    for (const Copy& copy : copies)
+        items.push_back({cache.matrix(copy.stack, copy.expert), 0, 1, items.size()});
 
     // Nothing is ranked: a prompt uses nearly every expert, and how often is known only to the GPU.
     Feed feed(cache, std::move(items), Experts::kReadAhead);
