@@ -26,6 +26,7 @@ class Arm:
     gib: float | None  # available to it; None for all
     requests: Requests
     home: str | None = None  # arms that name the same one share their saved hot set
+    has_hot_set: bool = False
 
 
 def stock(model: Path, context: int, *flags: str) -> list[str]:
@@ -70,7 +71,9 @@ def large_model_arms(model: Path) -> dict[str, Arm]:
         "gateway": Arm(model, tightfit(model, small), None, usual),
         "repacked": Arm(model, stock(model, small, "--repack"), None, usual | short_prompt),
         # The hot set comes from other prompts than this arm's.
-        "hot set": Arm(model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}, "6 GiB"),
+        "hot set": Arm(
+            model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}, "6 GiB", True
+        ),
         "no hot set": Arm(model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}),
         **pair("100k", 6, 100 * KiB, {}),
         **pair("4 GiB", 4, small, {}),
@@ -91,17 +94,17 @@ def filled_arms(model: Path, depth: int, repetitions: int) -> dict[str, Arm]:
 
 
 def real_routing_arms(model: Path) -> dict[str, Arm]:
-    """Half of the experts fit. Stock gets all that tightfit's plan takes, the margin too."""
-    experts = sum(t.size for t in load_model(model).tensors.values() if holds_experts(t))
-    half = ("--expert-cache", f"{experts // 2 // MiB}M")
-    ram = plan(model, KiB, None, *half)["ram"]
-    gib = (sum(ram.values()) - ram["capacity"]) / GiB
-    flags = (*half, "--ram", f"{gib + 0.01:.2f}G")
+    """Half of the experts fit: in the pool, or for stock beside the dense weights."""
+    tensors = load_model(model).tensors.values()
+    half = sum(tensor.size for tensor in tensors if holds_experts(tensor)) // 2
+    gib = (sum(tensor.size for tensor in tensors) - half) / GiB
     first: Requests = {"first": (ESSAY, 8)}
     usual = first | {"decode": (STORY, 2 * GENERATED)}
     brief = first | {"decode": (STORY, GENERATED_BY_STOCK)}
     return {
-        "stock Granite": Arm(model, stock(model, KiB), gib + 0.15, brief),
-        "Granite": Arm(model, tightfit(model, KiB, *flags), gib + 0.15, usual),
+        "stock Granite": Arm(model, stock(model, KiB), gib, brief),
+        "Granite": Arm(
+            model, tightfit(model, KiB, "--expert-cache", f"{half // MiB}M"), None, usual
+        ),
         "Granite in RAM": Arm(model, stock(model, KiB), None, usual),
     }

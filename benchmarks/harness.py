@@ -49,6 +49,7 @@ class Result:
     first_token_seconds: float  # since the launch
     gaps: list[float]
     bytes_per_token: float
+    bytes_read: int  # in the whole request
     pager: dict[str, float]  # its counters' growth for each generated token
 
 
@@ -111,6 +112,7 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
         **{"temperature": 1, "seed": 1, "stream": True, "return_tokens": True},
     }
     tokens, times, read_before, pager_before = [], [], 0, {}
+    read_at_start = server.bytes_read()
     with httpx.stream(
         "POST",
         f"{server.url}/completion",
@@ -136,6 +138,7 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
         first_token_seconds=times[0] - server.launched,
         gaps=[later - earlier for earlier, later in pairwise(times)],
         bytes_per_token=(server.bytes_read() - read_before) / steps,
+        bytes_read=server.bytes_read() - read_at_start,
         pager={
             name: (now - pager_before[name]) / steps
             for name, now in server.pager().items()

@@ -3,7 +3,8 @@
     uv run python benchmarks/soak.py granite.gguf --expert-cache 300M
 
 Three clients share two slots, with long and short prompts, and some leave early. Other flags go to
-`tightfit serve`. Exits with 1 if the last quarter's peak exceeds the second's by more than 1%.
+`tightfit serve`. Exits with 1 if the last quarter's peak exceeds the second's by more than 1%, if
+descriptors or threads pile up, or if the pager never evicted.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import httpx
 
 from harness import TIGHTFIT, Server, random_prompt, started
 from tightfit.units import MiB
+
+_HANDLES_IN_FLIGHT = 6  # the connections of requests that come and go between two samples
 
 
 def client(server: Server, seed: int, deadline: float) -> int:
@@ -77,7 +80,8 @@ def main() -> int:
     )
     print(f"Peak MiB in each quarter: {', '.join(f'{peak / MiB:,.1f}' for peak in peaks)}")
     print(f"Most descriptors and threads: {', '.join(map(str, handles))}")
-    return int(peaks[3] > 1.01 * peaks[1] or counters["failures"] > 0)
+    grew = peaks[3] > 1.01 * peaks[1] or handles[3] > handles[1] + _HANDLES_IN_FLIGHT
+    return int(grew or counters["failures"] > 0 or counters["evictions"] == 0)
 
 
 if __name__ == "__main__":

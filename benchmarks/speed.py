@@ -21,7 +21,10 @@ from tightfit.machine.disk import measure_bandwidth
 def run(arm: Arm, homes: Path) -> dict[str, Result]:
     environment = {"TIGHTFIT_HOME": str(homes / arm.home)} if arm.home else {}
     with started(arm.command, arm.model, arm.gib, environment) as server:
-        return {name: complete(server, *request) for name, request in arm.requests.items()}
+        answers = {name: complete(server, *request) for name, request in arm.requests.items()}
+        if bool(server.pager().get("bytes_preloaded")) != arm.has_hot_set:
+            sys.exit("A saved hot set was missing, or left over. Start again with a new journal.")
+        return answers
 
 
 def read_journal(path: Path) -> Results:
@@ -34,17 +37,14 @@ def read_journal(path: Path) -> Results:
 
 def take_turns(arms: dict[str, Arm], repetitions: int, journal: Path) -> None:
     for repetition in range(repetitions):
-        with tempfile.TemporaryDirectory() as homes:
-            for name, arm in arms.items():
-                if len(read_journal(journal).get(name, ())) > repetition:
-                    continue
-                answers = run(arm, Path(homes))
-                with journal.open("a", encoding="utf-8") as file:
-                    print(json.dumps([name, answers], default=asdict), file=file)
-                speeds = (
-                    f"{key} {r.prefill_tps:.1f}/{r.decode_tps:.2f}" for key, r in answers.items()
-                )
-                print(f"{name}: {', '.join(speeds)}", file=sys.stderr, flush=True)
+        for name, arm in arms.items():
+            if len(read_journal(journal).get(name, ())) > repetition:
+                continue
+            answers = run(arm, journal.with_name(f"{journal.name}.homes") / str(repetition))
+            with journal.open("a", encoding="utf-8") as file:
+                print(json.dumps([name, answers], default=asdict), file=file)
+            speeds = (f"{key} {r.prefill_tps:.1f}/{r.decode_tps:.2f}" for key, r in answers.items())
+            print(f"{name}: {', '.join(speeds)}", file=sys.stderr, flush=True)
 
 
 def main() -> int:

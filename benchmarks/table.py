@@ -12,11 +12,13 @@ Results = dict[str, list[dict[str, Result]]]  # by arm, then by repetition, then
 # Arms with the same kernels and KV type, which must therefore generate the same tokens.
 _ALIKE = (
     ("in RAM", "6 GiB", "stock 6 GiB", "long prompt", "hot set", "no hot set"),
+    ("gateway", "repacked"),
     ("100k", "stock 100k"),
     ("4 GiB", "stock 4 GiB"),
     ("filled", "filled in RAM"),
     ("Granite", "stock Granite", "Granite in RAM"),
 )
+_STRAY_BYTES = 100e6
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Row:
 
     @property
     def met(self) -> bool:
-        overlap = self.or_within_spread and max(self.ours) >= min(self.theirs)
+        overlap = self.or_within_spread and median(self.ours) >= min(self.theirs)
         return overlap or (self.least or 0) <= self.ratio <= (self.most or float("inf"))
 
     @property
@@ -139,6 +141,17 @@ def differing_tokens(results: Results) -> Iterator[str]:
                 yield f"The tokens of {request!r} differ among {', '.join(arms)}."
 
 
+def unfair_arms(results: Results) -> Iterator[str]:
+    """Those that were not what their name says."""
+    for arm in ("in RAM", "filled in RAM", "Granite in RAM", "repacked", "gateway"):
+        read = max(r.bytes_read for run in results[arm] for key, r in run.items() if key != "first")
+        if read > _STRAY_BYTES:
+            yield f"{arm!r} was not all in RAM: it read {read / 1e6:,.0f} MB in one request."
+    for arm in (arm for arm in results if arm.startswith("stock")):
+        if not all(run["decode"].bytes_per_token > 1e6 for run in results[arm]):
+            yield f"{arm!r} had room for all that it used."
+
+
 def print_table(header: tuple[str, ...], lines: list[tuple[str, ...]]) -> None:
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     print(*(f"| {' | '.join(cells)} |" for cells in lines), "", sep="\n")
@@ -154,8 +167,6 @@ def print_tables(results: Results, depth: int) -> bool:
     print_table(
         ("A token in", "Hit rate", *reads, *times), [profile(results, arm) for arm in paged]
     )
-    read = max(run["decode"].bytes_per_token for run in results["in RAM"])
-    print(f"In RAM, the engine read at most {read / 1e6:.1f} MB a token.")
-    differences = list(differing_tokens(results))
-    print(*differences or ["The arms generated the same tokens."], sep="\n")
-    return all(row.met for row in table) and not differences
+    faults = [*differing_tokens(results), *unfair_arms(results)]
+    print(*faults or ["The arms generated the same tokens."], sep="\n")
+    return all(row.met for row in table) and not faults
