@@ -29,6 +29,7 @@ class Engine:
         self.key = secrets.token_urlsafe(32)
         self.pager: PagerJob | None = None
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self.stopped = False
         self._echo = echo
         self._killed_by_us = False
         self._cleanup = ExitStack()
@@ -80,6 +81,7 @@ class Engine:
 
     def stop(self) -> None:
         self._killed_by_us |= hasattr(self, "_child") and self.alive
+        self.stopped = True
         self._cleanup.close()
 
     def failure(self) -> EngineFailure:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -56,21 +56,21 @@ def divide(model: Model, settings: Settings, gpus: Sequence[Gpu]) -> Division:
     return Division([PagedLayer(*key, stacks[key]) for key in sorted(stacks)], resident, uploaded)
 
 
-def preload(extents: Sequence[Extent]) -> None:
-    """Read weights into the OS's cache while the engine starts.
+def preload(extents: Sequence[Extent], wanted: Callable[[], bool]) -> None:
+    """Read weights into the OS's cache while the engine starts, for as long as they are `wanted`.
 
     With the pager on, the engine maps the file without read-ahead, so it would otherwise fetch
     them a page at a time.
     """
-    threading.Thread(target=_read_all, args=(extents,), name="preload", daemon=True).start()
+    threading.Thread(target=_read_all, args=(extents, wanted), name="preload", daemon=True).start()
 
 
-def _read_all(extents: Sequence[Extent]) -> None:
+def _read_all(extents: Sequence[Extent], wanted: Callable[[], bool]) -> None:
     buffer = memoryview(bytearray(2 * MiB))
     for extent in extents:
         # The engine reports a file that it cannot read.
         with suppress(OSError), extent.path.open("rb", buffering=0) as stream:
             stream.seek(extent.offset)
             left = extent.size
-            while left > 0 and (count := stream.readinto(buffer[:left])):
+            while left > 0 and wanted() and (count := stream.readinto(buffer[:left])):
                 left -= count

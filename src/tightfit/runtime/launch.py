@@ -87,7 +87,7 @@ def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> PagerJob:
     hottest = hot_set.hottest_first(weights.layers)
     job = PagerJob(weights, settings.expert_cache, settings.pager_readers, hottest)
     engine.take_pager(job, hot_set)
-    preload(weights.uploaded)
+    preload(weights.uploaded, wanted=lambda: not engine.stopped)
     return job
 
 

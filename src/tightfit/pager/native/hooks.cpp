@@ -118,6 +118,7 @@ ggml::Buffer* wrap_memory(ggml::Device* device, void* memory, size_t size, size_
 void finish_loading() {
     std::call_once(state->model_loaded, [] {
         release_mapped_pages();
+        allow_prefetching();
         state->dense.settle();
         std::lock_guard lock(state->experts.mutex);
         state->experts.load_hot_set();

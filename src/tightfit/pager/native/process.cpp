@@ -3,6 +3,7 @@
 #ifdef _WIN32
 #include <windows.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstring>
 #include <initializer_list>
@@ -23,9 +24,11 @@ namespace tightfit {
 
 namespace {
 
+std::atomic<bool> prefetching_allowed{false};
+
 FARPROC WINAPI find_all_but_prefetch(HMODULE module, LPCSTR name) {
-    if (!IS_INTRESOURCE(name) && std::strcmp(name, "PrefetchVirtualMemory") == 0) return nullptr;
-    return GetProcAddress(module, name);
+    const bool prefetch = !IS_INTRESOURCE(name) && std::strcmp(name, "PrefetchVirtualMemory") == 0;
+    return prefetch && !prefetching_allowed ? nullptr : GetProcAddress(module, name);
 }
 
 // Where `module` keeps the address of a function that it imports by name; null if it does not.
@@ -66,6 +69,8 @@ void refuse_prefetching() {
     }
 }
 
+void allow_prefetching() { prefetching_allowed = true; }
+
 void* find_loaded_symbol(const char* name) {
     for (const char* library : {"ggml-base.dll", "ggml.dll", "libggml-base.dll", "libggml.dll"}) {
         HMODULE module = GetModuleHandleA(library);
@@ -102,6 +107,8 @@ void stay_loaded() {
 }
 
 void refuse_prefetching() {}
+
+void allow_prefetching() {}
 
 void release_mapped_pages() {
     std::ifstream maps("/proc/self/maps");

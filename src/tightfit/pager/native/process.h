@@ -11,6 +11,8 @@ void stay_loaded();
 
 // Windows's loader has the whole model read in as it maps it, NUMA or not. This stops that.
 void refuse_prefetching();
+// For once the model is loaded: the engine also prefetches single rows of some embeddings.
+void allow_prefetching();
 
 // Lets go of the pages of read-only file mappings. Those still in use come back from the OS's
 // cache; those of weights that were uploaded to a GPU no longer count against the process.
