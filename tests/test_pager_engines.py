@@ -46,8 +46,9 @@ def test_on_more_engines(engine, name, pool, request):
     assert counters["dense_bytes"] > 0
 
 
-def test_beside_a_gpu(llama_server, tiny):
-    counters = compare(tiny, "--engine", llama_server, "--n-cpu-moe", "4", "--no-op-offload")
+def test_beside_a_gpu(llama_server, tmp_path):
+    model = models.hybrid(tmp_path / "model.gguf", layers=4)
+    counters = compare(model, "--engine", llama_server, "--n-cpu-moe", "4", "--no-op-offload")
     assert counters["bytes_uploaded"] == 0
 
 

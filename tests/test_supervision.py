@@ -15,6 +15,9 @@ from tightfit.units import MiB
         ("CUDA error: out of memory", "out-of-vram"),
         ("error loading model: unable to allocate Vulkan0 buffer", "out-of-vram"),
         ("error loading model: unable to allocate CPU_REPACK buffer", "out-of-ram"),
+        ("what():  Resource temporarily unavailable", "out-of-ram"),
+        ("libgomp: Thread creation failed: Resource temporarily unavailable", "out-of-ram"),
+        ("RuntimeError: can't start new thread", "out-of-ram"),
         (
             "CUDA error: no kernel image is available for execution on the device",
             "wrong-cuda-build",

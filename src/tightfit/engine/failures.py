@@ -54,7 +54,10 @@ SIGNATURES = (
     ),
     Signature(
         "out-of-ram",
-        r"insufficient memory|failed to allocate|unable to allocate|bad_alloc|MemoryError",
+        r"insufficient memory|failed to allocate|unable to allocate|bad_alloc|MemoryError"
+        # No room for a new thread's stack.
+        r"|^what\(\): +Resource temporarily unavailable|Thread creation failed"
+        r"|can't start new thread",
         "The engine ran out of memory.",
         "Close other programs, or give a smaller --context or --ram.",
     ),
