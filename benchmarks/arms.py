@@ -53,6 +53,8 @@ def large_model_arms(model: Path) -> dict[str, Arm]:
     brief = first | {"decode": (prompt(32, 2), GENERATED_BY_STOCK)}
     short_prompt: Requests = {"prefill 512": (prompt(512, 3), 1)}
     long_prompt: Requests = {"prefill 2048": (prompt(2048, 4), 1)}
+    # Repacking pushes the other experts out of the OS's cache. This brings them back.
+    paging_in: Requests = {"first prompt": (prompt(512, 7), 1)}
 
     def pair(name: str, gib: float, context: int, both: Requests) -> dict[str, Arm]:
         """Stock gets the same KV type, and so the same room for weights and the same tokens."""
@@ -69,7 +71,9 @@ def large_model_arms(model: Path) -> dict[str, Arm]:
         "long prompt": Arm(model, tightfit(model, small), 6, first | long_prompt),
         "in RAM": Arm(model, stock(model, small), None, first | long_prompt | usual),
         "gateway": Arm(model, tightfit(model, small), None, usual),
-        "repacked": Arm(model, stock(model, small, "--repack"), None, usual | short_prompt),
+        "repacked": Arm(
+            model, stock(model, small, "--repack"), None, paging_in | usual | short_prompt
+        ),
         # The hot set comes from other prompts than this arm's.
         "hot set": Arm(
             model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}, "6 GiB", True
@@ -107,4 +111,6 @@ def real_routing_arms(model: Path) -> dict[str, Arm]:
             model, tightfit(model, KiB, "--expert-cache", f"{half // MiB}M"), None, usual
         ),
         "Granite in RAM": Arm(model, stock(model, KiB), None, usual),
+        "Granite gateway": Arm(model, tightfit(model, KiB), None, usual),
+        "Granite repacked": Arm(model, stock(model, KiB, "--repack"), None, usual),
     }

@@ -34,6 +34,14 @@ class Server:
     def bytes_read(self) -> int:
         return sum(process.io_counters().read_bytes for process in self.processes())
 
+    @contextmanager
+    def stream(self, request: dict) -> Iterator[Iterator[str]]:
+        url = f"{self.url}/completion"
+        with httpx.stream(
+            "POST", url, json=request, timeout=None, trust_env=False, verify=False
+        ) as response:
+            yield response.raise_for_status().iter_lines()
+
     def pager(self) -> dict[str, float]:
         """Its counters; none from a bare engine, or with the pager off."""
         response = httpx.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
@@ -113,15 +121,8 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
     }
     tokens, times, read_before, pager_before = [], [], 0, {}
     read_at_start = server.bytes_read()
-    with httpx.stream(
-        "POST",
-        f"{server.url}/completion",
-        json=request,
-        timeout=None,
-        trust_env=False,
-        verify=False,
-    ) as response:
-        for line in response.raise_for_status().iter_lines():
+    with server.stream(request) as lines:
+        for line in lines:
             if not line.startswith("data: "):
                 continue
             event = json.loads(line[6:])

@@ -15,8 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-import httpx
-
 from harness import TIGHTFIT, Server, random_prompt, started
 from tightfit.units import MiB
 
@@ -30,17 +28,8 @@ def client(server: Server, seed: int, deadline: float) -> int:
             generator.choice((1, 10, 40, 150, 600)), 1000, generator.getrandbits(32)
         )
         request = {"prompt": prompt, "n_predict": generator.choice((1, 8, 40)), "stream": True}
-        with httpx.stream(
-            "POST",
-            f"{server.url}/completion",
-            json=request,
-            timeout=None,
-            trust_env=False,
-            verify=False,
-        ) as response:
-            lines = islice(
-                response.raise_for_status().iter_lines(), generator.choice((2, None, None))
-            )
+        with server.stream(request) as answer:
+            lines = islice(answer, generator.choice((2, None, None)))
             if errors := [line for line in lines if '"error"' in line]:
                 raise RuntimeError(errors[0])
         requests += 1

@@ -17,6 +17,7 @@ _ALIKE = (
     ("4 GiB", "stock 4 GiB"),
     ("filled", "filled in RAM"),
     ("Granite", "stock Granite", "Granite in RAM"),
+    ("Granite gateway", "Granite repacked"),
 )
 _STRAY_BYTES = 100e6
 
@@ -104,8 +105,9 @@ def rows(results: Results, depth: int) -> Iterator[Row]:
     worst = of(six, "decode", lambda r: 1000 * quantiles(r.gaps, n=100, method="inclusive")[-1])
     usual = of(six, "decode", lambda result: 1000 * median(result.gaps))
     yield Row(six, "99th-percentile gap, ms", worst, "its median", usual, most=2.5)
-    bare = "the bare engine", decode("repacked")
-    yield Row("enough", "decode", decode("gateway"), *bare, 0.97, or_within_spread=True)
+    for memory, model in (("Enough", ""), ("Granite, enough", "Granite ")):
+        sides = decode(f"{model}gateway"), "the bare engine", decode(f"{model}repacked")
+        yield Row(memory, "decode through the gateway", *sides, 0.97, or_within_spread=True)
     deep = decode("filled", "filled"), "in RAM", decode("filled in RAM", "filled")
     yield Row(six, f"decode after {depth:,}", *deep)
     half = "Granite, half its experts"
@@ -144,7 +146,8 @@ def differing_tokens(results: Results) -> Iterator[str]:
 def unfair_arms(results: Results) -> Iterator[str]:
     """Those that were not what their name says."""
     for arm in ("in RAM", "filled in RAM", "Granite in RAM", "repacked", "gateway"):
-        read = max(r.bytes_read for run in results[arm] for key, r in run.items() if key != "first")
+        timed = (r for run in results[arm] for key, r in run.items() if not key.startswith("first"))
+        read = max(result.bytes_read for result in timed)
         if read > _STRAY_BYTES:
             yield f"{arm!r} was not all in RAM: it read {read / 1e6:,.0f} MB in one request."
     for arm in (arm for arm in results if arm.startswith("stock")):
