@@ -35,8 +35,8 @@ class Server:
         return sum(process.io_counters().read_bytes for process in self.processes())
 
     @contextmanager
-    def stream(self, request: dict) -> Iterator[Iterator[str]]:
-        url = f"{self.url}/completion"
+    def stream(self, request: dict, route: str = "/completion") -> Iterator[Iterator[str]]:
+        url = self.url + route
         with httpx.stream(
             "POST", url, json=request, timeout=None, trust_env=False, verify=False
         ) as response:

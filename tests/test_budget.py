@@ -36,7 +36,7 @@ def test_buffers(name, pinned, request, monkeypatch, tmp_path):
     model, goal = load_model(request.getfixturevalue(name)), Goal(pinned)
     running = launch(survey(model, goal, Setup("embedded")), goal)
     running.engine.stop()
-    log, ram = running.engine.log, running.plan.budget.ram
+    log, ram = list(running.engine.log), running.plan.budget.ram
     assert ram.kv == pytest.approx(sum(logged(log, "KV")), abs=0.02 * MiB)
     assert ram.state == pytest.approx(sum(logged(log, "RS")), abs=0.02 * MiB)
     compute = max(logged(log, "compute"))

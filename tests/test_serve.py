@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from contextlib import suppress
 
 import httpx
@@ -151,16 +150,6 @@ def test_the_engine_dies_with_the_server_even_in_a_stream(tiny, name):
                 assert "tightfit is shutting down" in [line for line in lines if line][-1]
             eventually(lambda: has_ended(engine) and has_ended(server.process))
         assert server.process.stderr.read().strip() == ""
-
-
-def test_a_dead_engine_ends_the_stream_and_the_server_with_its_cause(tiny):
-    with serving(tiny, "--context", "256k") as server:
-        with server.http.stream("POST", "/completion", json=ENDLESS | {"stream": True}) as response:
-            threading.Timer(0.2, server.engine.kill).start()
-            last = [line for line in response.iter_lines() if line][-1]
-        assert json.loads(last[6:])["error"]["code"] == 502
-        assert server.process.wait(30) == 1
-        assert server.process.stderr.read().startswith("Error: The engine")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

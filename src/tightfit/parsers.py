@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.units import MiB, parse_tokens
@@ -78,6 +79,12 @@ def overrides(text: str) -> tuple[tuple[str, str], ...]:
             raise BadInput(f"{part!r} names no buffer. Write it like exps=CPU.")
         pairs.append((pattern, buffer))
     return tuple(pairs)
+
+
+def file(text: str) -> str:
+    if not (path := Path(text).expanduser()).is_file():
+        raise BadInput(f"There is no file {text!r}. Check the path.")
+    return str(path.absolute())
 
 
 def mebibytes(text: str) -> int | None:

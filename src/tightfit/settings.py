@@ -175,6 +175,13 @@ class Settings:
         None, "--yarn-beta-slow", "YaRN: high correction.", parsers.real()
     )
 
+    chat_template: str | None = _setting(
+        None,
+        "--chat-template-file",
+        "A Jinja template to use instead of the model's.",
+        parsers.file,
+        "FILE",
+    )
     max_tokens: int | None = _setting(
         None,
         "-n --predict --n-predict",

@@ -1,4 +1,4 @@
-"""Sizes and token counts, as people type and read them. Sizes are binary."""
+"""Sizes, token counts and times, as people type and read them. Sizes are binary."""
 
 import re
 from decimal import Decimal
@@ -11,6 +11,10 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b?)|b?)", re.I
 _TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,15}(?:\.\d+)?)\s*([km]?)", re.I | re.A)
 # A lower-case b after a capital would be bits.
 _BANDWIDTH = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([KMGT](?!b)|[kmgt])(i?)[Bb](?:/[Ss]|ps)", re.A)
+_DURATION = re.compile(
+    r"(\d{1,9}(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?)?", re.I | re.A
+)
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _SCALES = {"": 1, "k": KiB, "m": MiB, "g": GiB, "t": TiB}
 _MOST_TOKENS = 2**31 - 256  # the engine counts tokens in 32 bits, padded to 256
 
@@ -44,6 +48,20 @@ def parse_bandwidth(text: str) -> float:
         raise BadInput(f"{text!r} is not a bandwidth. Write it like 192GB/s or 550MB/s.")
     power = "kmgt".index(match[2].lower()) + 1
     return float(match[1]) * float((1024 if match[3] else 1000) ** power)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `90s`, `10m`, `1.5h` or a plain number of seconds."""
+    match = _DURATION.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise BadInput(f"{text!r} is not a length of time. Write it like 90s, 10m or 2h.")
+    return float(match[1]) * _SECONDS[(match[2] or "s")[0].lower()]
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
 def format_size(size: float) -> str:

@@ -10,7 +10,7 @@ import click
 
 from tightfit.errors import TightfitError
 
-COMMANDS = ("run", "serve", "plan", "pull", "engine")
+COMMANDS = ("run", "serve", "plan", "pull", "engine", "conversations")
 
 
 class _Commands(click.Group):
@@ -46,7 +46,9 @@ def main() -> None:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Windows would give a pipe its legacy code page
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
-    signal.signal(signal.SIGTERM, _interrupt)
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):  # the last two: its terminal was closed
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     try:
         sys.exit(
             tightfit.main(prog_name="tightfit", standalone_mode=False, windows_expand_args=False)

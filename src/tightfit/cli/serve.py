@@ -1,30 +1,55 @@
 """`tightfit serve`."""
 
+import errno
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import click
 
+from tightfit.cli.conversations import folder_option
 from tightfit.cli.habits import ModelCommand
-from tightfit.cli.options import LOOPBACK, Request, model_options
-from tightfit.cli.starting import say, start, verbose_option
+from tightfit.cli.options import LOOPBACK, Parsed, Request, model_options
+from tightfit.cli.starting import restart, say, start, verbose_option
+from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
 from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
 from tightfit.runtime.launch import Running
 from tightfit.server.access import Access
+from tightfit.server.serve import Upkeep
 from tightfit.server.serve import serve as run_server
+from tightfit.units import parse_duration, parse_size
 
 
 @model_options
 @click.command(cls=ModelCommand)
 @click.option("--allow-anyone", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option(
+    "--idle-unload",
+    type=Parsed(parse_duration, "TIME"),
+    help="Free the model's memory after this long without a request, like 10m.",
+)
+@folder_option
+@click.option(
+    "--conversations-size",
+    "quota",
+    type=Parsed(parse_size, "SIZE"),
+    default=DEFAULT_QUOTA,
+    envvar="TIGHTFIT_CONVERSATIONS_SIZE",
+    help="Beyond this, those used longest ago go. Default: TIGHTFIT_CONVERSATIONS_SIZE, else 20G.",
+)
+@click.option("--no-conversations", is_flag=True, help="Save and restore none.")
 @verbose_option
 def serve(
     host: str | None,
     port: int | None,
     api_key: str | None,
     allow_anyone: bool,
+    idle_unload: float | None,
+    folder: Path | None,
+    quota: int,
+    no_conversations: bool,
     alias: str | None,
     verbose: bool,
     as_json: bool,
@@ -40,8 +65,10 @@ def serve(
     if api_key is not None and not keys:
         raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
 
+    store = None if no_conversations else _open_store(folder, quota)
+
     def announce(address: str, running: Running) -> None:
-        say(f"Serving on {address} (for OpenAI clients: {address}/v1)")
+        say(f"Serving on {address} (for OpenAI clients: {address}/v1; live: {address}/tightfit)")
         if as_json:
             click.echo(json.dumps({"url": address, "plan": plan_json(running.plan)}))
 
@@ -49,6 +76,19 @@ def serve(
         LOOPBACK if host is None else host,
         8080 if port is None else port,
         Access(keys, any_host=allow_anyone),
-        lambda: start(request, verbose, alias, offer_install=True),
+        lambda: start(request, verbose, alias, offer_install=True, store=store),
         announce,
+        Upkeep(lambda last: restart(last, request, verbose, store), say, store, idle_unload),
     )
+
+
+def _open_store(folder: Path | None, quota: int) -> Store | None:
+    store = Store(folder or default_folder(), quota)
+    try:
+        store.tidy()
+    except OSError as error:
+        if folder and error.errno != errno.ENOSPC:
+            raise BadInput(store.explain(error)) from error
+        say(store.explain(error))
+        return store if store.folder.is_dir() else None
+    return store

@@ -29,6 +29,7 @@ class Launch:
     key: str
     rpc: tuple[str, ...] = ()
     projecting: bool = False  # have it log its own projection of its memory first
+    state_folder: Path | None = None  # where it may save and restore its slots
 
     @property
     def paged(self) -> bool:

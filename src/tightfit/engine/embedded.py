@@ -1,6 +1,7 @@
 """The driver for the llama.cpp that comes inside the xllamacpp package."""
 
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from tightfit.model.quants import QUANTS
 from tightfit.pager.attach import library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.settings import spell
+from tightfit.text import read_text
 from tightfit.units import MiB
 
 _SAME_MEANING = {
@@ -84,6 +86,8 @@ class EmbeddedDriver:
 
     def command(self, launch: Launch) -> Command:
         door = {"hostnames": [HOST], "port": launch.port, "api_keys": [launch.key]}
+        if launch.state_folder:
+            door["slot_save_path"] = f"{launch.state_folder}{os.sep}"
         job = {
             "params": engine_params(launch) | door,
             "alias": launch.alias,
@@ -109,6 +113,7 @@ def engine_params(launch: Launch) -> dict[str, Any]:
     params |= {
         "model.path": str(model.path),
         "mmproj.path": str(model.projector.path) if model.projector and settings.vision else None,
+        "chat_template": settings.chat_template and read_text(Path(settings.chat_template)),
         "cache_type_k": QUANTS[settings.kv_k].number,
         "cache_type_v": QUANTS[settings.kv_v].number,
         "flash_attn_type": _FLASH_ATTENTION[settings.flash_attention],

@@ -83,6 +83,13 @@ SIGNATURES = (
         bad_input=True,
     ),
     Signature(
+        "bad-template",
+        r"chat template parsing error",
+        "The engine cannot use the chat template.",
+        "Give --chat-template-file one that works, or use a newer engine.",
+        bad_input=True,
+    ),
+    Signature(
         "bad-cache-type",
         r"cache type \S+ with block size|quantized V cache (was requested|requires)"
         r"|does not support different K",

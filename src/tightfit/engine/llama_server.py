@@ -65,6 +65,8 @@ class LlamaServerDriver:
         arguments += ["--host", HOST, "--port", str(launch.port), "--alias", launch.alias]
         wanted = ["--no-slots", "--jinja", *(["--no-warmup"] if launch.paged else [])]
         arguments += filter(dialect.has, wanted)
+        if launch.state_folder:
+            arguments += ["--slot-save-path", str(launch.state_folder)]
         # Buffer sizes moved to this level shortly before MTP came. In older builds it floods.
         if "draft-mtp" in self._help:
             arguments += ["--log-verbosity", "4"]

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import IO, Self
@@ -16,10 +15,10 @@ from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST
 from tightfit.engine.failures import EngineFailure, diagnose
 from tightfit.engine.lifeline import spawn_tied
+from tightfit.engine.log import Log
 from tightfit.pager.hot_set import HotSet
 from tightfit.pager.job import PagerJob
 
-_LOG_LINES = 4000
 _POLL_SECONDS = 0.02
 
 
@@ -28,7 +27,7 @@ class Engine:
         self.port = _free_port()
         self.key = secrets.token_urlsafe(32)
         self.pager: PagerJob | None = None
-        self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self.log = Log()
         self.stopped = False
         self._echo = echo
         self._killed_by_us = False
@@ -125,9 +124,8 @@ class Engine:
     def _read_log(self, output: IO[bytes]) -> None:
         with output:
             for raw in output:
-                line = raw.decode("utf-8", "replace").rstrip()
-                self.log.append(line)
-                if self._echo:
+                line = self.log.add(raw.decode("utf-8", "replace").rstrip())
+                if self._echo and line is not None:
                     self._echo(line)
 
     def _wait(self, ready: Callable[[], bool]) -> None:

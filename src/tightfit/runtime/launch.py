@@ -1,7 +1,8 @@
 """Plan and start an engine, planning again when a failed start teaches us something."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from tightfit.engine.buffers import allocated
 from tightfit.engine.driver import Launch
@@ -16,7 +17,7 @@ from tightfit.pager.weights import divide, preload
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import Rig
-from tightfit.runtime.recovery import Attempt, recover
+from tightfit.runtime.recovery import NO_ROTATION, Attempt, recover
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
 
@@ -28,6 +29,9 @@ class Running:
     plan: Plan
     engine_name: str
     engine: Engine
+    survey: Survey
+    rotates_cache: bool = True
+    ceilings: Mapping[str, int] = field(default_factory=dict)  # learnt from running out
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,11 @@ class Listener:
 
 
 def launch(
-    survey: Survey, goal: Goal, listener: Listener | None = None, alias: str | None = None
+    survey: Survey,
+    goal: Goal,
+    listener: Listener | None = None,
+    alias: str | None = None,
+    state_folder: Path | None = None,
 ) -> Running:
     """The caller stops the result's engine; it also dies with this process."""
     listener, alias = listener or Listener(), alias or survey.model.name
@@ -53,7 +61,7 @@ def launch(
             listener.planned(announced := plan)
         engine = Engine(listener.engine_log)
         try:
-            _start(engine, attempt, alias)
+            _start(engine, attempt, alias, state_folder)
         except EngineFailure as failure:
             engine.stop()
             attempt = recover(attempt, failure, list(engine.log), listener.notice)
@@ -61,14 +69,18 @@ def launch(
             engine.stop()
             raise
         else:
-            return Running(survey.model, alias, plan, attempt.survey.driver.name, engine)
+            found, rotates = attempt.survey, NO_ROTATION not in attempt.environment
+            learnt = attempt.goal.ceilings
+            return Running(
+                found.model, alias, plan, found.driver.name, engine, found, rotates, learnt
+            )
 
 
-def _start(engine: Engine, attempt: Attempt, alias: str) -> None:
+def _start(engine: Engine, attempt: Attempt, alias: str, state_folder: Path | None) -> None:
     survey, plan = attempt.survey, attempt.plan
     model, settings = survey.model, plan.settings
     command = survey.driver.command(
-        Launch(model, plan, alias, engine.port, engine.key, survey.setup.rpc)
+        Launch(model, plan, alias, engine.port, engine.key, survey.setup.rpc, False, state_folder)
     )
     environment = {**command.environment, **attempt.environment}
     if settings.paged:

@@ -11,6 +11,7 @@ from tightfit.runtime.survey import Survey, survey
 from tightfit.settings import Goal
 
 MOST_REPLANS = 3
+NO_ROTATION = "LLAMA_ATTN_ROT_DISABLE"
 _OUT_OF_MEMORY = {"out-of-vram": "VRAM", "out-of-ram": RAM, "killed": RAM}
 # What is left of a device's load after its first, second and third failure.
 _KEPT = (0.9, 0.8, 0.6)
@@ -39,7 +40,7 @@ def recover(
             "The engine aborted, as it does on some models when it rotates a quantised KV cache. "
             "Starting it without the rotation, which is a little less precise."
         )
-        return replace(attempt, environment={"LLAMA_ATTN_ROT_DISABLE": "1"})
+        return replace(attempt, environment={NO_ROTATION: "1"})
     if failure.code in _OUT_OF_MEMORY and attempt.replans < MOST_REPLANS:
         smaller = _with_less_memory(attempt, _exhausted(attempt.plan, failure, log))
         if smaller.plan.fits and smaller.plan.settings != settings:
@@ -51,6 +52,13 @@ def recover(
         if smaller.plan.problem:
             raise EngineFailure(failure.code, f"{failure}\n{smaller.plan.problem}")
     raise failure
+
+
+def after_running_out(goal: Goal, plan: Plan, failure: EngineFailure, log: Sequence[str]) -> Goal:
+    """For an engine that ended while serving. Anyone can kill one, so that proves nothing."""
+    if failure.code not in ("out-of-vram", "out-of-ram"):
+        return goal
+    return _lowered(goal, plan, _exhausted(plan, failure, log), _KEPT[0])
 
 
 def _exhausted(plan: Plan, failure: EngineFailure, log: Sequence[str]) -> list[str]:
@@ -68,10 +76,13 @@ def _with_less_memory(attempt: Attempt, devices: Sequence[str]) -> Attempt:
     fresh = survey(before.model, attempt.goal, before.setup)
     if reason := before.description.capabilities.no_pager:
         fresh = fresh.without_pager(reason)
-    ceilings = dict(attempt.goal.ceilings)
-    for device in devices:
-        tier = attempt.plan.tiers[device]
-        at_start = tier.used - tier.prompt_cache - tier.checkpoints
-        ceilings[device] = int(at_start * _KEPT[attempt.replans])
-    goal = replace(attempt.goal, ceilings=ceilings)
+    goal = _lowered(attempt.goal, attempt.plan, devices, _KEPT[attempt.replans])
     return Attempt(fresh, goal, fresh.plan(goal), attempt.environment, attempt.replans + 1)
+
+
+def _lowered(goal: Goal, plan: Plan, devices: Sequence[str], kept: float) -> Goal:
+    ceilings = dict(goal.ceilings)
+    for device in devices:
+        tier = plan.tiers[device]
+        ceilings[device] = int((tier.used - tier.prompt_cache - tier.checkpoints) * kept)
+    return replace(goal, ceilings=ceilings)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tightfit.server.page import PAGE_FILES
 from tightfit.server.responses import error_response
 from tightfit.server.routes import HEALTH, is_chat_page
 
@@ -31,7 +32,7 @@ class Access:
 
     def _check_key(self, request: Request) -> Response | None:
         path = request.scope["path"]
-        if path in HEALTH or is_chat_page(request.method, path):
+        if path in HEALTH or path in PAGE_FILES or is_chat_page(request.method, path):
             return None
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [request.headers.get("x-api-key", "")]

@@ -1,60 +1,99 @@
-"""The gateway's ASGI application."""
+"""The gateway's ASGI application: which request goes where."""
 
-from dataclasses import asdict
-from typing import Any
+import asyncio
+from contextlib import nullcontext
+from functools import partial
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tightfit.plan.export import plan_json
-from tightfit.runtime.launch import Running
+from tightfit.conversations.prompt import title_of
+from tightfit.conversations.store import Store
+from tightfit.server import metrics
 from tightfit.server.access import Access
-from tightfit.server.relay import Relay
-from tightfit.server.responses import error_response
-from tightfit.server.routes import HEALTH, is_passed_through
+from tightfit.server.activity import Activity
+from tightfit.server.apis import GENERATING, translate
+from tightfit.server.host import Host
+from tightfit.server.limits import Admission, parse_object
+from tightfit.server.page import PAGE_FILES, page_response
+from tightfit.server.relay import relay
+from tightfit.server.reply import Reply, exchange
+from tightfit.server.responses import Refusal, error_response
+from tightfit.server.routes import DESCRIPTIONS, HEALTH, TRANSCRIPTIONS, is_passed_through
+from tightfit.server.session import Session
+from tightfit.server.status import status
+from tightfit.server.turn import Turn
 
 
 class Gateway:
-    """Answers 503 until it is given an engine."""
+    def __init__(self, access: Access, store: Store | None = None) -> None:
+        self._access, self.store = access, store
+        self.host, self.activity, self._admission = Host(), Activity(), Admission()
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        self._running: Running | None = None
-        self._relay: Relay | None = None
-
-    def connect(self, running: Running) -> None:
-        self._relay = Relay(running.engine)
-        self._running = running
+    async def connect(self, session: Session) -> None:
+        self._admission.slots = self.activity.cliff.slots = session.settings.slots
+        await self.host.connect(session)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        if response := self._access.refusal(request) or self._own_response(request):
-            await response(scope, receive, send)
-        elif self._relay:
-            await self._relay.forward(request, send)
+        if response := self._access.refusal(request) or await self._own_response(request):
+            return await response(scope, receive, send)
+        admitted = (
+            self._admission.body_of(request) if request.method == "POST" else nullcontext(b"")
+        )
+        try:
+            async with admitted as body:
+                work = self._generate if scope["path"] in GENERATING else self._relay
+                await exchange(partial(work, request, body), receive, send, self.host.stopping)
+        except Refusal as refusal:
+            await refusal.response(scope, receive, send)
+        except ClientDisconnect:
+            pass
 
-    def _own_response(self, request: Request) -> Response | None:
-        method, path = request.method, request.scope["path"]
-        if method == "GET" and path == "/tightfit/status":
-            return JSONResponse(self._status())
+    async def _own_response(self, request: Request) -> Response | None:
+        method, path, state = request.method, request.scope["path"], self.host.state
+        if method == "GET" and path in PAGE_FILES:
+            return page_response(path)
+        if method == "GET" and path in ("/tightfit/status", "/metrics"):
+            fields = await status(self.host, self.activity, self.store)
+            if path == "/metrics":
+                text = self.activity.metrics.render(fields)
+                return Response(text, headers={"content-type": metrics.CONTENT_TYPE})
+            return JSONResponse(fields)
         is_health = method in ("GET", "HEAD") and path in HEALTH
         if not is_health and not is_passed_through(method, path):
             return error_response(404, f"tightfit does not serve {method} {path}.")
-        if self._running is None:
+        if state == "loading":
             return error_response(503, "Loading model")
-        if not self._running.engine.alive:
-            return error_response(503, "The engine has stopped.")
-        return JSONResponse({"status": "ok"}) if is_health else None
+        if state == "stopped":
+            return error_response(503, "tightfit is shutting down.")
+        if is_health and state == "restarting":
+            return error_response(503, "The engine is being restarted.")
+        if is_health:
+            return JSONResponse({"status": "ok"})
+        # Front ends poll these, which must neither load an engine nor keep one loaded.
+        if path in DESCRIPTIONS:
+            return Response(self.host.descriptions[path], media_type="application/json")
+        return None
 
-    def _status(self) -> dict[str, Any]:
-        if self._running is None:
-            return {"state": "loading"}
-        engine = self._running.engine
-        return {
-            "state": "ready" if engine.alive else "stopped",
-            "model": {"name": self._running.alias, "path": str(self._running.model.path)},
-            "engine": {"name": self._running.engine_name, "pid": engine.pid},
-            "plan": plan_json(self._running.plan),
-            "pager": asdict(engine.pager.read()) if engine.pager else None,
-        }
+    async def _generate(self, request: Request, body: bytes, reply: Reply) -> None:
+        call = translate(route := request.scope["path"], parse_object(body))
+        reply.streams = call.streams
+        keep_alive = asyncio.create_task(reply.keep_alive())
+        try:
+            with self.activity.request(route, title_of(call.request)) as entry:
+                await self.host.use(lambda session: Turn(call, entry, session, reply).run())
+        finally:
+            keep_alive.cancel()
+
+    async def _relay(self, request: Request, body: bytes, reply: Reply) -> None:
+        transcribes = request.scope["path"] == TRANSCRIPTIONS
+        if request.method == "POST" and not transcribes:
+            parse_object(body)
+
+        async def work(session: Session) -> None:
+            async with session.every_slot() if transcribes else nullcontext():
+                await relay(session, request, body, reply)
+
+        await self.host.use(work)

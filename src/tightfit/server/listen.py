@@ -1,10 +1,14 @@
 """Open the gateway's port, and serve on it from a background thread."""
 
+import asyncio
 import errno
+import logging
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 
@@ -12,6 +16,7 @@ from tightfit.errors import BadInput
 from tightfit.server.gateway import Gateway
 
 _IN_USE = (errno.EADDRINUSE, 10048)  # the second is Windows's
+Submit = Callable[[Coroutine[Any, Any, Any]], Future[Any]]
 
 
 def open_port(host: str, port: int) -> socket.socket:
@@ -37,8 +42,8 @@ def address_of(listener: socket.socket) -> str:
 
 
 @contextmanager
-def serving(gateway: Gateway, listener: socket.socket) -> Iterator[None]:
-    """Signals stay with the main thread, which can so be interrupted at any point of a launch."""
+def serving(gateway: Gateway, listener: socket.socket) -> Iterator[Submit]:
+    """Yields the way to run a coroutine in the gateway's thread. Signals stay with this one."""
     # Connections inherit this. Without it, each streamed token could wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
@@ -49,11 +54,17 @@ def serving(gateway: Gateway, listener: socket.socket) -> Iterator[None]:
         log_level="error",
         timeout_graceful_shutdown=3,
     )
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="gateway", daemon=True)
+    # We leave an answer unfinished on purpose, when it fails after its status has gone out.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda record: "without completing response" not in str(record.msg)
+    )
+    server, loop = uvicorn.Server(config), asyncio.new_event_loop()
+    thread = threading.Thread(
+        target=loop.run_until_complete, args=[server.serve([listener])], name="gateway", daemon=True
+    )
     thread.start()
     try:
-        yield
+        yield lambda work: asyncio.run_coroutine_threadsafe(work, loop)
     finally:
         server.should_exit = True
         thread.join(timeout=5)

@@ -2,20 +2,22 @@
 
 import re
 
+from tightfit.server.apis import GENERATING
+
+HEALTH = ("/health", "/v1/health")
+DESCRIPTIONS = ("/v1/models", "/models", "/props")
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
 _API = {
-    "GET": {"/v1/models", "/models", "/props"},
+    "GET": set(DESCRIPTIONS),
     "POST": {
-        *("/v1/chat/completions", "/chat/completions", "/v1/chat/completions/input_tokens"),
-        *("/v1/chat/completions/control", "/v1/completions", "/completions", "/completion"),
-        *("/v1/responses", "/responses", "/v1/responses/input_tokens"),
-        *("/v1/messages", "/v1/messages/count_tokens"),
-        "/v1/audio/transcriptions",
-        *("/infill", "/tokenize", "/detokenize", "/apply-template"),
+        *GENERATING,
+        *("/v1/chat/completions/input_tokens", "/v1/responses/input_tokens"),
+        *("/v1/messages/count_tokens", "/v1/chat/completions/control", TRANSCRIPTIONS),
+        *("/tokenize", "/detokenize", "/apply-template"),
     },
 }
 # The engine serves these from a table compiled into it.
 _CHAT_PAGE = re.compile(r"/|(/\w[\w.-]*)+\.(html|js|css|json|webmanifest|svg|png|ico|woff2?)", re.A)
-HEALTH = ("/health", "/v1/health")
 
 
 def is_chat_page(method: str, path: str) -> bool:

@@ -1,14 +1,26 @@
-"""Run the gateway and an engine together, until interrupted or the engine ends."""
+"""Run the gateway and an engine together, until interrupted."""
 
-import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
+from tightfit.conversations.store import Store
 from tightfit.errors import BadInput
 from tightfit.runtime.launch import Running
 from tightfit.server.access import Access, is_loopback
 from tightfit.server.gateway import Gateway
 from tightfit.server.listen import address_of, open_port, serving
+from tightfit.server.supervisor import Supervisor
+
+
+@dataclass(frozen=True)
+class Upkeep:
+    """What keeps a server going after its first engine has started."""
+
+    restart: Callable[[Running], Running]
+    say: Callable[[str], None]
+    store: Store | None = None
+    idle_seconds: float | None = None
 
 
 def serve(
@@ -17,6 +29,7 @@ def serve(
     access: Access,
     start_engine: Callable[[], Running],
     announce: Callable[[str, Running], None],
+    upkeep: Upkeep,
 ) -> NoReturn:
     """The port is opened first, so a busy one is reported before any download or load."""
     if not (is_loopback(host) or access.keys or access.any_host):
@@ -24,12 +37,8 @@ def serve(
             f"Listening on {host!r} would let anyone on the network use the model. "
             "Add --api-key KEY, or --allow-anyone if that is what you want."
         )
-    gateway = Gateway(access)
-    with open_port(host, port) as listener, serving(gateway, listener):
+    gateway = Gateway(access, upkeep.store)
+    with open_port(host, port) as listener, serving(gateway, listener) as submit:
+        supervisor = Supervisor(gateway, submit, upkeep.restart, upkeep.say, upkeep.idle_seconds)
         running = start_engine()
-        with running.engine as engine:
-            gateway.connect(running)
-            announce(address_of(listener), running)
-            while engine.alive:  # on Windows, Ctrl-C does not interrupt a wait for a process
-                time.sleep(0.2)
-            raise engine.failure()
+        supervisor.run(running, lambda: announce(address_of(listener), running))

@@ -1,0 +1,1 @@
+"""Conversations on disk: their tokens, and the engine's state for them."""

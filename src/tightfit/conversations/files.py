@@ -1,0 +1,67 @@
+"""The files of the store's folder. Only names of these forms are ever read or removed."""
+
+import gzip
+import json
+import os
+import re
+import secrets
+import zlib
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from tightfit.conversations.conversation import CHECKSUM, ID, Conversation
+from tightfit.conversations.tokens import Tokens, as_tokens
+from tightfit.model.disk import sync
+
+FORMAT = 1
+RECORD = re.compile(rf"(?P<id>{ID})\.json\.gz")
+STATE = re.compile(rf"(?P<id>{ID})\.{CHECKSUM}\.state")
+PARTIAL = re.compile(rf"{ID}\.(?P<pid>\d{{1,9}})\.part")
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def create_private(path: Path) -> None:
+    """Whoever writes to it later, the engine or SQLite, leaves its permissions as they are."""
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def new_partial(folder: Path) -> Path:
+    partial = folder / f"{new_id()}.{os.getpid()}.part"
+    create_private(partial)
+    return partial
+
+
+def discard(path: Path) -> None:
+    with suppress(OSError):  # Windows refuses while it is open. The next start sweeps it.
+        path.unlink()
+
+
+def record_path(folder: Path, id: str) -> Path:
+    return folder / f"{id}.json.gz"
+
+
+def write_record(folder: Path, conversation: Conversation, tokens: Tokens) -> None:
+    """gzip brings the checksum."""
+    fields = {"format": FORMAT, **asdict(conversation), "tokens": tokens.tolist()}
+    partial = new_partial(folder)
+    try:
+        with partial.open("wb") as file:
+            file.write(gzip.compress(json.dumps(fields, separators=(",", ":")).encode(), 1))
+            sync(file)
+        partial.replace(record_path(folder, conversation.id))
+    finally:
+        discard(partial)
+
+
+def read_record(folder: Path, id: str) -> tuple[Conversation, Tokens] | None:
+    """None if it is damaged, or of a later format."""
+    with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError):
+        fields = json.loads(gzip.decompress(record_path(folder, id).read_bytes()))
+        if fields.pop("format") == FORMAT and fields["id"] == id:
+            tokens = as_tokens(fields.pop("tokens"))
+            return Conversation.from_json(fields), tokens
+    return None

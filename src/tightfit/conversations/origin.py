@@ -1,0 +1,54 @@
+"""What a saved state is tied to. The engine itself would accept other weights or another rope."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from tightfit.runtime.survey import Survey
+from tightfit.settings import Settings
+from tightfit.units import KiB
+
+_SAMPLES = 64
+_SHAPING = (
+    *("slots", "kv_unified", "flash_attention", "vision"),
+    *("rope_scaling", "rope_freq_base", "frequency_scale", "yarn_orig_ctx"),
+    *("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    setup: str  # a digest of the engine, and of the settings not named below
+    kv_k: str
+    kv_v: str
+    rotated: bool  # whether the engine may rotate a quantised cache
+
+
+def model_fingerprint(survey: Survey) -> str:
+    return _digest([_fingerprint(shard.path) for shard in survey.model.shards])
+
+
+def origin_of(survey: Survey, settings: Settings, rotated: bool = True) -> Origin:
+    program, projector = survey.driver.path, survey.model.projector
+    setup = (
+        survey.description.version,
+        program and program.stat().st_mtime_ns,  # a build from a source archive has no version
+        projector and settings.vision and _fingerprint(projector.path),
+        settings.spec_type == "draft-mtp",
+        [getattr(settings, name) for name in _SHAPING],
+    )
+    return Origin(_digest(setup), settings.kv_k, settings.kv_v, rotated)
+
+
+def _fingerprint(path: Path) -> tuple[int, int, str]:
+    """Reading 21 GB would take too long. The samples tell apart files whose times were fixed."""
+    status, samples = path.stat(), hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(status.st_size * number // _SAMPLES)
+            samples.update(file.read(4 * KiB))
+    return status.st_size, status.st_mtime_ns, samples.hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,0 +1,108 @@
+"""A request's prompt as tokens, for matching it against saved conversations."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from tightfit.conversations.tokens import Tokens, as_tokens, common_prefix
+
+FEWEST_TOKENS = 64  # fewer are computed about as fast as a state is written and read
+_TITLE_CHARACTERS = 100
+
+
+@dataclass(frozen=True)
+class Prompt:
+    title: str = ""
+    tokens: Tokens | None = None  # None if it is too short to look for, or not one prompt
+    has_media: bool = False
+    keep: bool = True  # whether its state may be saved and restored
+    chat: dict[str, Any] | None = None  # the request that the tokens came from
+
+
+async def chat_prompt(engine: httpx.AsyncClient, request: dict[str, Any]) -> Prompt:
+    messages = [_without_media(message) for message in request["messages"]]
+    has_media = messages != request["messages"]
+    chat = request | {"messages": messages}
+    is_short = not request.get("tools") and sum(len(_text(m)) for m in messages) < FEWEST_TOKENS
+    tokens = None if is_short else await _chat_tokens(engine, chat)
+    return Prompt(title_of(request), tokens, has_media, _wants_cache(request), chat)
+
+
+async def raw_prompt(engine: httpx.AsyncClient, request: dict[str, Any]) -> Prompt:
+    prompt, tokens = request.get("prompt"), None
+    if not is_one_text(prompt):
+        return Prompt(title_of(request), keep=False)
+    assert prompt
+    if isinstance(prompt, list) and all(type(each) is int for each in prompt):
+        with suppress(OverflowError):
+            tokens = as_tokens(prompt)
+    elif isinstance(prompt, list) or len(prompt) >= FEWEST_TOKENS:
+        tokens = await _tokenize(engine, prompt)
+    return Prompt(title_of(request), tokens, keep=_wants_cache(request))
+
+
+def is_one_text(prompt: object) -> bool:
+    """The engine takes a list with a token in it as one prompt, and any other as several."""
+    if isinstance(prompt, list):
+        return any(type(each) is int for each in prompt)
+    return isinstance(prompt, str) and bool(prompt)
+
+
+async def opening_length(engine: httpx.AsyncClient, prompt: Prompt) -> int:
+    """The tokens of the system prompt and the tools, which other conversations may share."""
+    if not (prompt.chat and prompt.tokens):
+        return 0
+    messages = prompt.chat["messages"]
+    first = next((i for i, each in enumerate(messages) if each.get("role") == "user"), 0)
+    other = [*messages[:first], {"role": "user", "content": "\ue000"}]
+    tokens = await _chat_tokens(engine, prompt.chat | {"messages": other})
+    return common_prefix(prompt.tokens, tokens) if tokens else 0
+
+
+def title_of(request: dict[str, Any]) -> str:
+    """The start of the last thing that the user said."""
+    text = request.get("prompt")
+    if isinstance(messages := request.get("messages"), list):
+        said = (m for m in reversed(messages) if isinstance(m, dict) and m.get("role") == "user")
+        text = _text(next(said, {}))
+    start = " ".join(text[: 10 * _TITLE_CHARACTERS].split()) if isinstance(text, str) else ""
+    return "".join(each for each in start if each.isprintable())[:_TITLE_CHARACTERS]
+
+
+def _wants_cache(request: dict[str, Any]) -> bool:
+    return request.get("cache_prompt") is not False
+
+
+def _text(message: dict[str, Any]) -> str:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    texts = (part.get("text") for part in parts if isinstance(part, dict))
+    return " ".join(text for text in texts if isinstance(text, str))
+
+
+def _without_media(message: dict[str, Any]) -> dict[str, Any]:
+    """Only the engine knows a picture's tokens. Its digest matches just when they would."""
+    if not isinstance(content := message.get("content"), list):
+        return message
+    parts = [
+        {"type": "text", "text": hashlib.sha256(json.dumps(part).encode()).hexdigest()}
+        if isinstance(part, dict) and part.get("type") != "text"
+        else part
+        for part in content
+    ]
+    return message | {"content": parts}
+
+
+async def _chat_tokens(engine: httpx.AsyncClient, chat: dict[str, Any]) -> Tokens | None:
+    """None for a request that the engine refuses. It will say why when it is asked to answer."""
+    response = await engine.post("/apply-template", json=chat)
+    return await _tokenize(engine, response.json()["prompt"]) if response.is_success else None
+
+
+async def _tokenize(engine: httpx.AsyncClient, content: object) -> Tokens | None:
+    response = await engine.post("/tokenize", json={"content": content, "add_special": True})
+    return as_tokens(response.json()["tokens"]) if response.is_success else None

@@ -1,0 +1,90 @@
+"""The engine's slots: what each holds, and whose turn it is."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from tightfit.conversations.conversation import Saved, continues
+from tightfit.conversations.prompt import Prompt
+from tightfit.conversations.tokens import Tokens, common_prefix
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """A request that has run. Its answer's tokens are known only once it is saved."""
+
+    prompt: Prompt
+    prompt_length: int | None  # by the engine's count; None if it ended before saying
+    length: int  # with the answer; a guess in that case
+    seconds: float  # of work since its conversation was last saved
+
+    def is_continued_by(self, prompt: Tokens) -> bool:
+        return continues(len(self.prompt.tokens or ()), self.common(prompt))
+
+    def common(self, prompt: Tokens) -> int:
+        return common_prefix(self.prompt.tokens, prompt) if self.prompt.tokens else 0
+
+    def reusable(self, prompt: Tokens) -> int:
+        if self.prompt.tokens and self.prompt_length and self.is_continued_by(prompt):
+            return self.common(prompt) + self.prompt_length - len(self.prompt.tokens)
+        return self.common(prompt)
+
+
+@dataclass
+class Slot:
+    """What it holds is a belief, which only steers choices. The engine compares for itself."""
+
+    id: int
+    held: Saved | Unsaved | None = None
+    busy: bool = False
+    idle_since: float = 0.0
+    rest_until: float = 0.0  # no save before then, unless the state would be lost
+
+    def is_continued_by(self, prompt: Tokens | None) -> bool:
+        return bool(self.held and prompt and self.held.is_continued_by(prompt))
+
+    def reusable(self, prompt: Tokens | None) -> int:
+        return self.held.reusable(prompt) if self.held and prompt else 0
+
+
+class Slots:
+    def __init__(self, count: int) -> None:
+        self.all = [Slot(id) for id in range(count)]
+        self._line = asyncio.Lock()  # first come, first served
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def take(self, choose: Callable[[list[Slot]], list[Slot]]) -> AsyncIterator[list[Slot]]:
+        """`choose` picks among the free slots, or returns none to wait for more."""
+        async with self._line:
+            while not (chosen := choose([slot for slot in self.all if not slot.busy])):
+                self._freed.clear()
+                await self._freed.wait()
+        async with self.holding(chosen):
+            yield chosen
+
+    @asynccontextmanager
+    async def holding(self, slots: list[Slot]) -> AsyncIterator[None]:
+        for slot in slots:
+            slot.busy = True
+        try:
+            yield
+        finally:
+            for slot in slots:
+                slot.busy, slot.idle_since = False, time.monotonic()
+            self._freed.set()
+
+    def every(self, free: list[Slot]) -> list[Slot]:
+        return free if len(free) == len(self.all) else []
+
+
+def best_for(tokens: Tokens | None, free: list[Slot]) -> list[Slot]:
+    """The conversation's own slot, else an empty one, else the one idle for longest."""
+
+    def merit(slot: Slot) -> tuple[int, bool, float]:
+        own = slot.reusable(tokens) if slot.is_continued_by(tokens) else 0
+        return own, slot.held is None, -slot.idle_since
+
+    return [max(free, key=merit)] if free else []

@@ -1,0 +1,114 @@
+"""Move a slot's state between the engine and a file."""
+
+import asyncio
+import os
+from collections.abc import Coroutine
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from tightfit.conversations import files
+from tightfit.conversations.conversation import Conversation, Saved, State
+from tightfit.conversations.costs import checkpoint_room, state_size
+from tightfit.conversations.origin import model_fingerprint, origin_of
+from tightfit.conversations.prompt import FEWEST_TOKENS
+from tightfit.conversations.slots import Unsaved
+from tightfit.conversations.state_file import MEDIA, checksum, read_contents
+from tightfit.conversations.store import Store
+from tightfit.conversations.tokens import Tokens, common_prefix
+from tightfit.model.shape import shape_of
+from tightfit.plan.caches import checkpoint_bytes
+from tightfit.runtime.launch import Running
+from tightfit.units import MiB
+
+T = TypeVar("T")
+
+
+class Transfer:
+    def __init__(self, engine: httpx.AsyncClient, running: Running, store: Store) -> None:
+        """It reads the model's files, and so blocks."""
+        self.engine, self.store, self._running = engine, store, running
+        self._shape, self.settings = shape_of(running.model), running.plan.settings
+        self.model = model_fingerprint(running.survey)
+        self._origin = origin_of(running.survey, self.settings, running.rotates_cache)
+        self.rewinds = not checkpoint_bytes(self._shape, self.settings)
+
+    def size_of(self, length: int) -> int:
+        return state_size(self._shape, self.settings, length)
+
+    def can_read(self, conversation: Conversation) -> bool:
+        fits = conversation.length + conversation.media_extra <= self.settings.context
+        return fits and conversation.state is not None and conversation.state.origin == self._origin
+
+    async def write(self, slot: int, unsaved: Unsaved, partial: Path, shared: bool) -> Saved | None:
+        """The state has no checksum yet. None if the slot turns out to hold something else."""
+        response = await self._ask(slot, "save", partial.name)
+        size = partial.stat().st_size
+        # The engine does not notice a write that fails as it closes the file.
+        if response.is_error or response.json()["n_written"] != size:
+            raise OSError(None, "the engine could not write its state")
+        room = 0 if self.rewinds else 2 * checkpoint_room(self._shape, self.settings) + MiB
+        contents = await asyncio.to_thread(read_contents, partial, response.json()["n_saved"], room)
+        state = State(self._origin, size, "", None if self.rewinds else contents.checkpoints)
+        return self._describe(unsaved, contents.tokens, state, shared)
+
+    def file(self, saved: Saved, partial: Path) -> None:
+        """The slow half of a save, which the engine need not wait for. It blocks."""
+        assert saved.conversation.state
+        try:
+            state = replace(saved.conversation.state, checksum=checksum(partial))
+            with partial.open("ab") as file:
+                os.fsync(file.fileno())
+            self.store.add(replace(saved.conversation, state=state), saved.tokens, partial)
+        finally:
+            files.discard(partial)
+
+    def is_intact(self, conversation: Conversation) -> bool:
+        """The engine aborts on a truncated state, and computes nonsense from an altered one."""
+        assert conversation.state
+        try:
+            found = checksum(self.store.folder / str(conversation.state_name))
+        except OSError:
+            return False
+        return found == conversation.state.checksum
+
+    async def read(self, slot: int, conversation: Conversation) -> bool:
+        # Restoring leaves the draft model's cache alone, with another conversation in it.
+        await self._ask(slot, "erase")
+        return (await self._ask(slot, "restore", conversation.state_name)).is_success
+
+    async def engine_aborted(self) -> bool:
+        return (await asyncio.to_thread(self._running.engine.failure)).code == "engine-aborted"
+
+    async def _ask(self, slot: int, action: str, name: str | None = None) -> httpx.Response:
+        return await self.engine.post(f"/slots/{slot}?action={action}", json={"filename": name})
+
+    def _describe(
+        self, unsaved: Unsaved, tokens: Tokens, state: State, shared: bool
+    ) -> Saved | None:
+        prompt, media_end, extra = unsaved.prompt, 0, 0
+        asked = min(unsaved.prompt_length or len(prompt.tokens or tokens), len(tokens))
+        if len(tokens) < FEWEST_TOKENS // 2:
+            return None
+        if MEDIA in tokens:
+            if not (prompt.tokens and prompt.has_media and unsaved.prompt_length == asked):
+                return None
+            after_media = common_prefix(prompt.tokens[::-1], tokens[:asked][::-1])
+            media_end, extra = len(prompt.tokens) - after_media, asked - len(prompt.tokens)
+            tokens, asked = prompt.tokens + tokens[asked:], len(prompt.tokens)
+        names = files.new_id(), prompt.title, self._running.alias, self.model
+        return Saved(
+            Conversation(*names, len(tokens), asked, state, shared, media_end, extra), tokens
+        )
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """The engine would finish it even if we left, and we would not know what its slot holds."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+        task.exception()  # which so counts as seen, if we were cancelled

@@ -1,0 +1,132 @@
+"""What the server is doing and has done, for the page, the metrics and the terminal."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from itertools import count
+from typing import Any
+
+from tightfit.server.cliff import CliffWatch
+from tightfit.server.metrics import Metrics
+from tightfit.server.responses import Refusal
+from tightfit.units import format_duration
+
+_RECENT = 50
+_QUIET_SECONDS = 5  # before a prompt's progress is worth a line, and between lines
+_REPEAT_SECONDS = 600
+
+
+@dataclass
+class Entry:
+    """One request. Its public fields are those of the status."""
+
+    id: int
+    route: str
+    title: str
+    _say: Callable[[str], None]
+    started: float = field(default_factory=time.time)
+    # waiting, restoring, reading, answering; then done, failed or cancelled
+    state: str = "waiting"
+    error: str | None = None
+    restored: bool = False
+    prompt_tokens: int | None = None
+    prompt_tokens_read: int | None = None
+    seconds_left: float | None = None  # of the prompt
+    reused_tokens: int | None = None
+    first_token_seconds: float | None = None
+    prefill_tps: float | None = None
+    decode_tps: float | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    draft_acceptance: float | None = None
+    timings: dict[str, Any] = field(default_factory=dict)  # the engine's own
+    _arrived: float = field(default_factory=time.monotonic)
+    _said: float = field(default_factory=time.monotonic)
+    _sent: float = 0.0
+    _first_position: tuple[int, float] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name[0] != "_"}
+
+    def note_sent(self) -> None:
+        self._sent = time.monotonic()
+
+    def note_position(self, position: int | None) -> None:
+        """The engine tells it once for each batch."""
+        if self.state != "reading" or position is None or not self.prompt_tokens:
+            return
+        now, position = time.monotonic(), min(position, self.prompt_tokens)
+        if self._first_position is None:
+            self._first_position, self.reused_tokens = (position, now), position
+        first, since = self._first_position
+        if position != self.prompt_tokens_read and position > first:
+            self.prefill_tps = (position - first) / (now - since)
+            self.seconds_left = (self.prompt_tokens - position) / self.prefill_tps
+        is_news = position != self.prompt_tokens_read or self._said <= since
+        self.prompt_tokens_read = position
+        if is_news and now - max(self._said, since) >= _QUIET_SECONDS:
+            self._said = now
+            self._say(self._progress(position, self.prompt_tokens))
+
+    def note_answer(self, timings: dict[str, Any], reasoning_tokens: int | None) -> None:
+        now = time.monotonic()
+        self.state, self.seconds_left, self.reasoning_tokens = "answering", None, reasoning_tokens
+        if self.first_token_seconds is None or (timings and not self.timings):
+            # A whole answer arrives at once, after all of its tokens.
+            first = max(now - timings.get("predicted_ms", 0) / 1000, self._sent)
+            self.first_token_seconds = self.first_token_seconds or first - self._arrived
+        if not timings:
+            return
+        self.timings, self.reused_tokens = timings, timings["cache_n"]
+        self.prompt_tokens = self.prompt_tokens_read = timings["cache_n"] + timings["prompt_n"]
+        self.prefill_tps, self.output_tokens = timings["prompt_per_second"], timings["predicted_n"]
+        if timings["predicted_n"] > 1 and timings["predicted_ms"] > 0:
+            self.decode_tps = 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
+        if drafted := timings.get("draft_n"):
+            self.draft_acceptance = timings["draft_n_accepted"] / drafted
+
+    def _progress(self, position: int, total: int) -> str:
+        line = f"Request {self.id}: read {position:,} of {total:,} prompt tokens"
+        if self.prefill_tps and self.seconds_left is not None:
+            left = format_duration(self.seconds_left)
+            return f"{line}, {self.prefill_tps:,.0f} a second, about {left} left"
+        return line
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.metrics, self.cliff = Metrics(), CliffWatch()
+        self.open: dict[int, Entry] = {}
+        self.ended: deque[Entry] = deque(maxlen=_RECENT)
+        self.warnings: deque[tuple[float, str]] = deque(maxlen=10)
+        # Another thread prints these, since a terminal can block, as Windows's does on a click.
+        self.unprinted: deque[str] = deque(maxlen=100)
+        self._ids = count(1)
+
+    def warn(self, message: str) -> None:
+        now = time.time()
+        if not any(text == message and now - at < _REPEAT_SECONDS for at, text in [*self.warnings]):
+            self.warnings.append((now, message))
+            self.unprinted.append(message)
+
+    @contextmanager
+    def request(self, route: str, title: str) -> Iterator[Entry]:
+        entry = Entry(next(self._ids), route, title, self.unprinted.append)
+        alone = not self.open
+        self.open[entry.id] = entry
+        outcome = "cancelled"
+        try:
+            yield entry
+            outcome = "done"
+        except Refusal as refusal:
+            outcome, entry.error = "failed", refusal.message
+            raise
+        finally:
+            entry.state, entry.seconds_left = outcome, None
+            self.ended.appendleft(self.open.pop(entry.id))
+            self.metrics.count(entry.as_json())
+        alone = alone and not self.open and max(each.id for each in self.ended) == entry.id
+        if entry.timings and (warning := self.cliff.note(entry.timings, alone)):
+            self.warn(warning)

@@ -1,0 +1,44 @@
+"""A client's request as the engine takes it, and the way back for the answer."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any
+
+Json = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
+
+
+class Call(ABC):
+    is_chat = False
+
+    def __init__(self, path: str, request: Json, streams: bool) -> None:
+        self.path, self.request = path, request  # for the engine
+        self.streams = streams  # to the client
+        self.timings: Json = {}
+        self.reasoning_tokens: int | None = None
+
+    @property
+    def needs_many_slots(self) -> bool:
+        counts = (self.request.get(name) for name in ("n", "n_cmpl"))
+        return any(isinstance(count, int) and count > 1 for count in counts)
+
+    @abstractmethod
+    def take(self, chunk: Any) -> bytes:
+        """One of the engine's events, or its whole answer. Returns the events of a stream."""
+
+    @abstractmethod
+    def finish(self) -> bytes:
+        """The end of the stream, or the whole answer."""
+
+    def _note_timings(self, chunk: Any) -> None:
+        if isinstance(chunk, dict) and "prompt_n" in (timings := chunk.get("timings") or {}):
+            self.timings = {"cache_n": 0, **timings}
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def event(data: Json, named: bool = False) -> bytes:
+    name = f"event: {data['type']}\n".encode() if named else b""
+    return name + b"data: " + encode(data) + b"\n\n"

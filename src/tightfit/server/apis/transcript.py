@@ -1,0 +1,111 @@
+"""A streamed chat completion, put together as it arrives."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tightfit.server.apis.call import Call, Json
+from tightfit.server.apis.thinking import in_engine_terms
+from tightfit.server.responses import Refusal
+
+
+@dataclass(eq=False)
+class Part:
+    kind: str  # reasoning, text or tool
+    index: int
+    text: str = ""  # a tool's arguments
+    id: str = ""
+    name: str = ""
+
+
+@dataclass
+class Choice:
+    parts: list[Part] = field(default_factory=list)
+    finish_reason: str | None = None
+    logprobs: Json | None = None
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    _tools: dict[int, Part] = field(default_factory=dict)
+
+    def joined(self, kind: str) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
+    def add(self, delta: Json) -> Iterator[tuple[Part, str]]:
+        for kind, name in (("reasoning", "reasoning_content"), ("text", "content")):
+            if text := delta.get(name):
+                if not self.parts or self.parts[-1].kind != kind:
+                    self.parts.append(Part(kind, len(self.parts)))
+                self.parts[-1].text += text
+                yield self.parts[-1], text
+        for position, call in enumerate(delta.get("tool_calls") or ()):
+            number, function = call.get("index", position), call.get("function", {})
+            if number not in self._tools:
+                self._tools[number] = Part("tool", len(self.parts))
+                self.parts.append(self._tools[number])
+            part, text = self._tools[number], function.get("arguments", "")
+            part.id, part.name = call.get("id") or part.id, function.get("name") or part.name
+            part.text += text
+            yield part, text
+
+
+class TranscribedCall(Call):
+    is_chat = True
+
+    def __init__(self, chat: Json) -> None:
+        messages = chat["messages"]
+        if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
+            raise Refusal(400, "`messages` must be a list of objects.")
+        streams = chat.get("stream") is True
+        # Streams leave out some tokens' probabilities. Timings on every token count the reasoning.
+        upstream = {"stream": streams or not chat.get("logprobs"), "timings_per_token": True}
+        request = _with_named_tool(in_engine_terms(chat)) | upstream
+        super().__init__("/v1/chat/completions", request, streams)
+        self.choices: defaultdict[int, Choice] = defaultdict(Choice)
+        self.head: Json = {}  # the id, the model and the like
+
+    def take(self, chunk: Any) -> bytes:
+        self._note_timings(chunk)
+        self.head |= {k: v for k, v in chunk.items() if k not in ("choices", "usage", "timings")}
+        generated = chunk.get("timings", {}).get("predicted_n")
+        growth: list[tuple[Part, str]] = []
+        for each in chunk["choices"]:
+            choice = self.choices[each["index"]]
+            growth += choice.add(each.get("delta") or each.get("message") or {})
+            choice.finish_reason, choice.logprobs = each["finish_reason"], each.get("logprobs")
+            choice.output_tokens = generated or choice.output_tokens
+            if generated and choice.parts and choice.parts[-1].kind == "reasoning":
+                choice.reasoning_tokens = generated
+        if self.request["stream"] and self.timings:
+            self.reasoning_tokens = sum(each.reasoning_tokens for each in self.choices.values())
+            self.timings["reasoning_n"] = self.reasoning_tokens
+        return self._events(chunk, growth) if self.streams else b""
+
+    @property
+    def reused_tokens(self) -> int:
+        return int(self.timings.get("cache_n", 0))
+
+    @property
+    def input_tokens(self) -> int:
+        return self.reused_tokens + int(self.timings.get("prompt_n", 0))
+
+    @property
+    def output_tokens(self) -> int:
+        if len(self.choices) > 1:
+            return sum(choice.output_tokens for choice in self.choices.values())
+        return int(self.timings.get("predicted_n", 0))
+
+    @abstractmethod
+    def _events(self, chunk: Json, growth: list[tuple[Part, str]]) -> bytes: ...
+
+
+def _with_named_tool(chat: Json) -> Json:
+    """The engine ignores a choice by name, so that tool becomes the only one."""
+    if not isinstance(choice := chat.get("tool_choice"), dict) or "function" not in choice:
+        return chat
+    name = choice["function"]["name"]
+    tools = [tool for tool in chat.get("tools") or () if tool["function"]["name"] == name]
+    if not tools:
+        raise Refusal(400, f"`tool_choice` names {name!r}, which is not among the tools.")
+    return chat | {"tools": tools, "tool_choice": "required"}

@@ -1,0 +1,259 @@
+// Everything from the server enters the page as text nodes, never as markup.
+
+const PARTS = {
+  weights: ["Weights", "#4272d7"],
+  expert_cache: ["Hot experts", "#ee8a2f"],
+  kv: ["KV cache", "#2aa98a"],
+  state: ["Recurrent state", "#8bc451"],
+  compute: ["Compute", "#9367d3"],
+  draft: ["Drafts", "#3bb5dc"],
+  vision: ["Vision", "#db6aac"],
+  repack: ["Repacking", "#8ba6e3"],
+  checkpoints: ["Checkpoints", "#c9b037"],
+  prompt_cache: ["Prompt cache limit", "#9ccfc2"],
+  other: ["Other", "#8a93a3"],
+  experts: ["Experts", "#b5651d"],
+  conversations: ["Conversations", "#2aa98a"],
+};
+const HEAT = [[22, 24, 52], [92, 36, 116], [190, 58, 86], [243, 133, 38], [250, 232, 140]];
+const WARNING_SECONDS = 900;
+
+const byId = (id) => document.getElementById(id);
+const drawn = new Map();
+let layers = [];
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function styled(node, style) {
+  Object.assign(node.style, style);
+  return node;
+}
+
+// Only what changed is replaced, so that a selection survives.
+function fill(id, data, build) {
+  const key = JSON.stringify(data);
+  if (drawn.get(id) !== key) byId(id).replaceChildren(...build(data));
+  drawn.set(id, key);
+}
+
+const write = (id, text) => fill(id, text, () => [text]);
+const orDash = (format) => (value) => (value == null ? "–" : format(value));
+const count = orDash((value) => Math.round(value).toLocaleString("en"));
+const speed = orDash((value) => (value < 100 ? value.toFixed(1) : count(value)));
+const percent = orDash((value) => `${Math.floor(100 * value)}%`);
+const duration = orDash((seconds) => {
+  if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
+  return seconds < 90 ? `${seconds.toFixed(seconds < 10 ? 1 : 0)} s` : `${count(seconds / 60)} min`;
+});
+
+function size(bytes) {
+  const mebibytes = bytes / 2 ** 20;
+  if (mebibytes >= 1024) return `${(mebibytes / 1024).toFixed(2)} GiB`;
+  return `${mebibytes.toFixed(mebibytes < 10 ? 1 : 0)} MiB`;
+}
+
+function clock(seconds) {
+  const time = new Date(1000 * seconds);
+  const isToday = time.toDateString() === new Date().toDateString();
+  return isToday ? time.toLocaleTimeString([], { hourCycle: "h23" }) : time.toLocaleDateString();
+}
+
+function showState(state) {
+  write("state", state);
+  byId("state").className = state;
+}
+
+function showHeading({ model, engine, plan }) {
+  if (!plan) return;
+  const { context, slots, kv_k, kv_v, threads } = plan.settings;
+  document.title = `${model.name} · tightfit`;
+  write("model", model.name);
+  const words = [
+    `${count(context)} tokens of context${slots > 1 ? `, ${slots} slots` : ""}`,
+    `${kv_k === kv_v ? kv_k : `${kv_k}/${kv_v}`} KV cache`,
+    `${threads} thread${threads > 1 ? "s" : ""}`,
+    `${engine.name} engine`,
+  ];
+  write("settings", words.join(" · "));
+}
+
+function showFigures({ requests }) {
+  const latest = (field) => requests.find((each) => each[field] != null)?.[field];
+  const sum = (field) => requests.reduce((total, each) => total + (each.timings[field] ?? 0), 0);
+  const prompts = sum("cache_n") + sum("prompt_n");
+  const figures = [
+    ["Output, last request", speed(latest("decode_tps")), "tokens/s"],
+    ["Prompts, recently", speed(prompts ? (1000 * sum("prompt_n")) / sum("prompt_ms") : null), "tokens/s"],
+    ["First token, last request", duration(latest("first_token_seconds")), ""],
+    ["Prompt tokens reused", percent(prompts ? sum("cache_n") / prompts : null), ""],
+  ];
+  fill("figures", figures, () =>
+    figures.map(([name, value, unit]) =>
+      element("div", "", element("dt", "", name), element("dd", "", value, element("small", "", unit))),
+    ),
+  );
+}
+
+function tier([name, { capacity, ...sizes }]) {
+  const parts = Object.entries(sizes).filter(([, bytes]) => bytes);
+  const used = parts.reduce((total, [, bytes]) => total + bytes, 0);
+  const bar = element("div", "bar");
+  const legend = element("ul", "legend");
+  for (const [part, bytes] of parts) {
+    const [label, background] = PARTS[part] ?? [part, PARTS.other[1]];
+    const width = `${(100 * bytes) / Math.max(capacity ?? 0, used)}%`;
+    bar.append(styled(element("i", ""), { background, width }));
+    const swatch = styled(element("i", ""), { background });
+    legend.append(element("li", "", swatch, label, element("small", "", size(bytes))));
+  }
+  const total = capacity ? `${size(used)} of ${size(capacity)}` : size(used);
+  const heading = element("p", "", element("b", "", name), element("small", "", total));
+  return element("div", "tier", heading, bar, legend);
+}
+
+function showMemory({ plan, conversations }) {
+  if (!plan) return;
+  const tiers = [
+    ...plan.gpus.map((gpu, index) => [plan.devices[index].name, gpu]),
+    ["RAM", plan.ram],
+    ["Disk", { experts: plan.disk.experts, conversations: conversations?.bytes }],
+  ];
+  fill("tiers", tiers, () => tiers.map(tier));
+  fill("concessions", plan.concessions, (all) => all.map((each) => element("li", "", each.message)));
+}
+
+function heatColour(share) {
+  const place = Math.min(share, 1) * (HEAT.length - 1);
+  const below = Math.min(Math.floor(place), HEAT.length - 2);
+  return HEAT[below].map((value, channel) => value + (HEAT[below + 1][channel] - value) * (place - below));
+}
+
+function showExperts({ pager, state }) {
+  layers = pager?.layers ?? [];
+  byId("heat").hidden = !layers.length;
+  byId("no-pager").hidden = layers.length > 0 || state !== "ready";
+  const counts = pager && `${percent(pager.hit_rate)} found in RAM · ${size(pager.bytes_read)} read`;
+  write("pager", counts ?? "");
+  if (!layers.length) return;
+  const canvas = byId("heat").querySelector("canvas");
+  canvas.width = Math.max(...layers.map(({ uses }) => uses.length));
+  canvas.height = layers.length;
+  const image = new ImageData(canvas.width, canvas.height);
+  layers.forEach(({ uses }, row) => {
+    const most = Math.max(1, ...uses);
+    uses.forEach((used, expert) => {
+      image.data.set([...heatColour(used / most), 255], 4 * (row * canvas.width + expert));
+    });
+  });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+}
+
+function describeCell({ offsetX, offsetY, target }) {
+  const layer = layers[Math.floor((offsetY / target.clientHeight) * target.height)];
+  const expert = Math.floor((offsetX / target.clientWidth) * target.width);
+  if (layer) write("cell", `Layer ${layer.layer}, expert ${expert}: ${count(layer.uses[expert])} tokens`);
+}
+
+const numberCell = (text, kind = "") => element("td", `number ${kind}`, text);
+const saidCell = (title) => Object.assign(element("td", "said", title), { title });
+
+function rowsOr(nothing, rows) {
+  const note = Object.assign(element("td", "quiet", nothing), { colSpan: 10 });
+  return rows.length ? rows : [element("tr", "", note)];
+}
+
+function stateCell({ state, error, prompt_tokens, prompt_tokens_read, seconds_left }) {
+  if (state !== "reading" || prompt_tokens_read == null) {
+    return Object.assign(element("td", state, state), { title: error ?? "" });
+  }
+  const done = prompt_tokens_read / prompt_tokens;
+  const left = seconds_left == null ? "" : `, ${duration(seconds_left)} left`;
+  const bar = Object.assign(element("progress", ""), { value: done });
+  return element("td", state, bar, `reading ${percent(done)}${left}`);
+}
+
+function requestRow(request) {
+  const thinking = request.reasoning_tokens ? ` (${count(request.reasoning_tokens)} thinking)` : "";
+  const reused = count(request.reused_tokens);
+  return element(
+    "tr",
+    "",
+    element("td", "quiet", clock(request.started)),
+    saidCell(request.title),
+    stateCell(request),
+    numberCell(count(request.prompt_tokens)),
+    request.restored ? numberCell(`${reused} from disk`, "restored") : numberCell(reused),
+    numberCell(duration(request.first_token_seconds)),
+    numberCell(speed(request.prefill_tps)),
+    numberCell(count(request.output_tokens) + thinking),
+    numberCell(speed(request.decode_tps)),
+    numberCell(percent(request.draft_acceptance)),
+  );
+}
+
+function conversationRow(saved) {
+  return element(
+    "tr",
+    "",
+    element("td", "quiet", clock(saved.used)),
+    saidCell(saved.title),
+    element("td", "", saved.model),
+    element("td", "id", saved.id),
+    numberCell(count(saved.length)),
+    numberCell(saved.has_state ? size(saved.bytes) : "tokens only"),
+  );
+}
+
+function showConversations({ conversations: store }) {
+  const totals = store && `${count(store.count)} · ${size(store.bytes)} of ${size(store.quota)}`;
+  write("store", store?.stopped ?? totals ?? "off");
+  fill("conversations", store?.saved ?? [], (all) => rowsOr("None.", all.map(conversationRow)));
+}
+
+function show(status) {
+  const recent = status.warnings.filter(({ time }) => Date.now() / 1000 - time < WARNING_SECONDS);
+  fill("warnings", recent.slice(-3), (all) =>
+    all.map(({ time, message }) => element("li", "", element("small", "", clock(time)), message)),
+  );
+  showState(status.state);
+  write("queue", status.waiting ? `${status.waiting} waiting` : "");
+  fill("requests", status.requests, (all) => rowsOr("None yet.", all.map(requestRow)));
+  for (const part of [showHeading, showFigures, showMemory, showExperts, showConversations]) part(status);
+}
+
+async function refresh() {
+  const key = sessionStorage.getItem("key");
+  let response, status;
+  try {
+    // A header holds bytes, so a key beyond ASCII goes as its UTF-8.
+    const bytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
+    response = await fetch("/tightfit/status", { headers: key ? { "x-api-key": bytes } : {} });
+    status = await response.json();
+  } catch {
+    return showState("unreachable");
+  }
+  byId("login").hidden = response.status !== 401;
+  byId("refused").hidden = !key;
+  byId("live").hidden = !response.ok;
+  if (response.ok) show(status);
+  else showState("locked");
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", byId("key").value.trim());
+  refresh();
+});
+byId("heat").querySelector("canvas").addEventListener("mousemove", describeCell);
+const scale = HEAT.map((colour) => `rgb(${colour})`);
+byId("heat").querySelector("i").style.background = `linear-gradient(to right, ${scale})`;
+
+for (;;) {
+  if (!document.hidden) await refresh();
+  await new Promise((resume) => setTimeout(resume, 1000));
+}

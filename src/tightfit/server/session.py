@@ -1,0 +1,75 @@
+"""One engine's life, as the gateway sees it."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import httpx
+
+from tightfit.conversations.keeper import Keeper
+from tightfit.conversations.slots import Slot, Slots
+from tightfit.conversations.store import Store
+from tightfit.conversations.transfer import Transfer
+from tightfit.runtime.launch import Running
+from tightfit.server.routes import DESCRIPTIONS
+
+
+class Session:
+    def __init__(self, running: Running, store: Store | None, warn: Callable[[str], None]) -> None:
+        """It blocks, and may be made in any thread."""
+        self.running, self.engine, self.settings = running, running.engine, running.plan.settings
+        self.client = httpx.AsyncClient(
+            base_url=self.engine.url,
+            headers={**self.engine.headers, "accept-encoding": "identity"},
+            timeout=None,  # a long prompt takes many minutes
+            # The engine gives each open connection a thread, and closes idle ones under us.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+            verify=False,  # plain HTTP on loopback: skip loading the certificates
+        )
+        with self.engine.client() as client:
+            self.descriptions = {path: client.get(path).content for path in DESCRIPTIONS}
+        abilities = json.loads(self.descriptions["/props"]).get("chat_template_caps", {})
+        self.parses_tool_calls = abilities.get("supports_tool_calls", True)
+        self.warn = warn
+        self.slots = Slots(self.settings.slots)
+        self.keeper = Keeper(Transfer(self.client, running, store), warn) if store else None
+        self._idle_saves: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        if self.keeper:
+            self._idle_saves = asyncio.create_task(self.keeper.saver.save_idle_slots(self.slots))
+
+    @asynccontextmanager
+    async def every_slot(self) -> AsyncIterator[None]:
+        """For a request whose slots the engine chooses."""
+        async with self.slots.take(self.slots.every) as slots:
+            await self._save(slots)
+            for slot in slots:
+                slot.held = None
+            yield
+
+    async def save_idle_neighbours(self) -> None:
+        """With one context for all slots, the engine empties idle ones as it sees fit."""
+        if self.settings.kv_unified:
+            idle = [slot for slot in self.slots.all if not slot.busy]
+            async with self.slots.holding(idle):
+                await self._save(idle)
+                for slot in idle:
+                    slot.held = None
+
+    async def end(self) -> None:
+        """Save what the engine still holds."""
+        if self.keeper and self._idle_saves:
+            with suppress(httpx.TransportError):
+                if self.engine.alive:
+                    async with self.every_slot():
+                        pass
+            self._idle_saves.cancel()
+            await self.keeper.saver.finish_filing()
+
+    async def _save(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            if self.keeper:
+                await self.keeper.saver.save(slot)

@@ -1,0 +1,42 @@
+"""`/tightfit/status`."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from tightfit.conversations.listing import store_json
+from tightfit.conversations.store import Store
+from tightfit.plan.export import plan_json
+from tightfit.server.activity import Activity
+from tightfit.server.host import Host
+
+_CONVERSATIONS_SHOWN = 50
+
+
+async def status(host: Host, activity: Activity, store: Store | None) -> dict[str, Any]:
+    saved = None
+    with suppress(OSError):  # which saving reports
+        saved = await asyncio.to_thread(store_json, store, _CONVERSATIONS_SHOWN) if store else None
+    session, open_requests = host.session, list(reversed(activity.open.values()))
+    if saved:
+        saved["stopped"] = session and session.keeper and session.keeper.saver.given_up
+    fields: dict[str, Any] = {
+        "state": host.state,
+        "problem": host.problem,
+        "restarts": host.restarts,
+        "waiting": sum(entry.state == "waiting" for entry in open_requests),
+        "prompt_speed_fallen": activity.cliff.fallen,
+        "warnings": [{"time": time, "message": text} for time, text in [*activity.warnings]],
+        "requests": [entry.as_json() for entry in (*open_requests, *activity.ended)],
+        "conversations": saved,
+    }
+    if running := host.last:
+        pager = session and session.engine.pager
+        fields |= {
+            "model": {"name": running.alias, "path": str(running.model.path)},
+            "engine": {"name": running.engine_name, "pid": session and session.engine.pid},
+            "plan": plan_json(running.plan),
+            "pager": asdict(pager.read()) if pager else None,
+        }
+    return fields

@@ -1,0 +1,254 @@
+"""Crashes, floods, long waits and idle hours."""
+
+import asyncio
+import json
+import random
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from support.command import eventually, has_ended, serving
+from support.talk import FROM_DISK, Talk, once_saved, warnings, words
+from tightfit.server import limits, reply
+from tightfit.server.cliff import CliffWatch
+from tightfit.server.responses import Refusal
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+ENDLESS = {"prompt": words(0, 200), "ignore_eos": True, "n_predict": 250_000, "stream": True}
+
+
+def test_a_crash_fails_the_open_request_and_the_waiting_one_goes_on_from_disk(tiny):
+    talk = Talk()
+    with serving(tiny, "-cram", "0", "--context", "256k") as server, ThreadPoolExecutor() as pool:
+        talk.say(server, words(1, 500))
+        with server.http.stream("POST", "/completion", json=ENDLESS) as response:
+            waiting = pool.submit(talk.say, server, words(2, 100))
+            eventually(lambda: server.status()["waiting"])
+            server.engine.kill()
+            last = [line for line in response.iter_lines() if line][-1]
+        error = json.loads(last[6:])["error"]
+        assert (error["code"], error["message"][:21]) == (502, "The engine was killed")
+        assert waiting.result()["cache_n"] > 500
+        assert server.status()["restarts"] == 1
+
+
+def test_an_engine_that_cannot_start_is_tried_with_back_off(dense, tmp_path):
+    model = shutil.copy(dense, tmp_path / "model.gguf")
+    with serving(model, *FROM_DISK) as server:
+        engine = server.engine
+        model.rename(away := tmp_path / "away")
+        engine.kill()
+        eventually(lambda: "Starting the engine again in 1 s" in warnings(server))
+        assert server.http.get("/health").status_code == 503
+        refused = server.complete("a")
+        assert refused.status_code == 503
+        assert "model.gguf" in refused.json()["error"]["message"]
+        away.rename(model)
+        assert server.complete("a").status_code == 200
+
+
+def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_home):
+    outcomes = []
+
+    def client(number):
+        generator, messages = random.Random(number), []
+        for turn in range(number, 200, 16):
+            messages.append({"role": "user", "content": words(turn, 80)})
+            route = generator.choice(("/v1/chat/completions", "/v1/messages"))
+            leaves = turn % 4 == number // 4
+            request = {"messages": messages, "max_tokens": 2000 if leaves else 8}
+            request["stream"] = generator.random() < 0.5
+            patience = generator.choice((0.02, 0.3, 1)) if leaves else 120
+            try:
+                with server.http.stream("POST", route, json=request, timeout=patience) as response:
+                    text = "" if leaves else response.read().decode()
+            except httpx.ReadTimeout:
+                assert leaves
+            if leaves:
+                outcomes.append("left")
+            elif '"error"' in text:
+                assert "The engine was killed" in text
+                outcomes.append("error")
+            else:
+                assert '"timings"' in text
+                outcomes.append("answer")
+            messages.append({"role": "assistant", "content": "Yes."})
+
+    def held():
+        process = server.process
+        handles = process.num_handles() if sys.platform == "win32" else process.num_fds()
+        return handles, len(process.children())
+
+    with serving(tiny, *FROM_DISK, "-np", "2") as server, ThreadPoolExecutor(16) as pool:
+        server.status()
+        before = held()
+        clients = [pool.submit(client, number) for number in range(16)]
+        for done in (50, 120):
+            eventually(lambda done=done: len(outcomes) >= done, 300)
+            eventually(lambda: server.status()["state"] == "ready")
+            server.engine.kill()
+            eventually(lambda: server.status()["state"] != "ready")
+        for each in clients:
+            each.result()
+        counts = Counter(outcomes)
+        assert (counts["left"], counts["answer"] + counts["error"]) == (50, 150)
+        assert counts["error"] <= 4  # only those that had a slot
+        ended = {"done", "failed", "cancelled"}
+        eventually(lambda: {each["state"] for each in server.status()["requests"]} <= ended)
+        assert server.status()["restarts"] == 2
+        eventually(lambda: held() <= before and held()[1] == before[1])
+        server.process.terminate()
+        assert "Traceback" not in server.process.stderr.read()
+    assert list(fresh_home.glob("conversations/*.part")) == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+def test_ctrl_c_in_a_stream_saves_it_and_exits(tiny):
+    flags = ("-cram", "0", "--context", "256k")
+    with (
+        serving(tiny, *flags) as server,
+        server.http.stream("POST", "/completion", json=ENDLESS) as response,
+    ):
+        lines = response.iter_lines()
+        next(lines)
+        server.process.send_signal(signal.SIGINT)
+        assert "tightfit is shutting down" in [line for line in lines if line][-1]
+        assert server.process.wait(30) == 130
+    with serving(tiny, *flags) as server:
+        assert server.complete(words(0, 200), cache_prompt=True).json()["timings"]["cache_n"] > 190
+
+
+def test_an_idle_model_is_unloaded_and_comes_back_with_its_conversation(tiny):
+    talk = Talk()
+    with serving(tiny, *FROM_DISK, "--idle-unload", "2s", "--expert-cache", "1M") as server:
+        engine = server.engine
+        talk.say(server, words(1, 300))
+        eventually(lambda: server.http.get("/v1/models").is_success and has_ended(engine))
+        for path in ("/health", "/props", "/metrics"):
+            assert server.http.get(path).status_code == 200
+        assert server.status()["state"] == "unloaded"
+        assert talk.say(server, words(2, 100))["cache_n"] > 300
+        assert server.status()["restarts"] == 0
+
+
+def test_a_long_prompt_keeps_its_stream_alive_and_shows_its_progress(tiny):
+    request = {"messages": [{"role": "user", "content": words(1, 30_000)}], "stream": True}
+    with serving(tiny, "--context", "32k", "-b", "512") as server, ThreadPoolExecutor() as pool:
+
+        def first_line():
+            with server.http.stream("POST", "/v1/messages", json=request) as response:
+                return next(response.iter_lines())
+
+        def is_under_way():
+            return any(each["seconds_left"] for each in server.status()["requests"])
+
+        line = pool.submit(first_line)
+        eventually(is_under_way)
+        engine = server.engine
+        engine.suspend()
+        assert line.result() == ": waiting"
+        engine.resume()
+        printed = server.process.stderr.readline()
+        assert printed.startswith("Request 1: read ")
+        assert " of 30,0" in printed
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_long_wait_for_a_whole_answer_is_filled_with_white_space(monkeypatch, fails):
+    monkeypatch.setattr(reply, "DOCUMENT_PATIENCE", 0)
+    monkeypatch.setattr(reply, "FILLER_SECONDS", 0)
+    sent = []
+
+    async def work(answer):
+        filling = asyncio.create_task(answer.keep_alive())
+        while len(sent) < 3:
+            await asyncio.sleep(0)
+        filling.cancel()
+        if fails:
+            raise Refusal(502, "Gone.")
+        answer.write(b"{}", last=True)
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(reply.exchange(work, lambda: asyncio.sleep(60), send, asyncio.Event()))
+    body = b"".join(message["body"] for message in sent[1:])
+    assert body.startswith(b"  ")
+    assert ("error" in json.loads(body)) == sent[-1]["more_body"] == fails
+
+
+def test_the_queue_and_the_body_have_limits(tiny):
+    def post(head):
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", url.port)))
+        connection.sendall(f"POST /completion HTTP/1.1\r\nHost: localhost\r\n{head}".encode())
+        return connection
+
+    with serving(tiny, "--context", "256k") as server, ExitStack() as stack:
+        url = httpx.URL(server.url)
+        assert b" 413 " in post(f"Content-Length: {limits.LARGEST_BODY + 1}\r\n\r\n").recv(20)
+        unstated = (bytes(2**20) for _ in range(65))
+        assert server.http.post("/tokenize", content=unstated).status_code == 413
+
+        body = json.dumps(ENDLESS)
+        for _ in range(1 + limits.MOST_WAITING):
+            post(f"Content-Length: {len(body)}\r\n\r\n{body}")
+        eventually(lambda: server.status()["waiting"] == limits.MOST_WAITING)
+        refused = server.complete("a")
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "5")
+        stack.close()
+        eventually(lambda: server.complete("a").is_success)
+
+
+def test_keys_and_prompts_stay_out_of_the_log(tiny):
+    secret = "swordfish"
+    said = [{"role": "user", "content": f"{secret}\n{secret} " * 20}]
+    with serving(tiny, "--verbose", "--api-key", "hunter2") as server:
+        server.http.headers["x-api-key"] = "hunter2"
+        talk = Talk()
+        talk.say(server, secret * 10)
+        once_saved(server, talk)
+        for fields in (
+            {"grammar": f'root ::= "\n{secret}\n'},
+            {"messages": [{"role": "user", "content": [{"type": secret}]}]},
+            {"tools": [{"type": secret}]},
+            {"response_format": {"type": secret}},
+        ):
+            answer = server.http.post("/v1/chat/completions", json={"messages": said} | fields)
+            assert answer.is_error
+        server.process.terminate()
+        printed = server.printed + server.process.stderr.read()
+    assert "[left out]" in printed
+    assert secret not in printed
+    assert "hunter2" not in printed
+
+
+def test_a_collapse_of_prompt_speed_is_reported(tiny):
+    with serving(tiny, *FROM_DISK) as server, ThreadPoolExecutor() as pool:
+        usual = [server.complete(words(n, 2000), n_predict=1).json()["timings"] for n in range(2)]
+        engine, slowed = server.engine, pool.submit(server.complete, words(3, 2000), n_predict=1)
+        while not slowed.done():
+            engine.suspend()
+            time.sleep(max(each["prompt_ms"] for each in usual) / 1000)
+            engine.resume()
+            time.sleep(min(each["prompt_ms"] for each in usual) / 8000)
+        eventually(lambda: "Prompt speed fell to" in warnings(server))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "depth", "speed", "warns"),
+    [(2000, 0, 90, True), (2000, 0, 150, False), (2000, 90_000, 20, False), (130, 0, 40, False)],
+)
+def test_depth_and_small_batches_are_no_cliff(tokens, depth, speed, warns):
+    watch = CliffWatch()
+    for _ in range(3):
+        assert not watch.note({"prompt_n": 2000, "cache_n": 0, "prompt_per_second": 300}, True)
+    slow = {"prompt_n": tokens, "cache_n": depth, "prompt_per_second": speed}
+    assert [bool(watch.note(slow, True)) for _ in range(2)] == [warns, False]
