@@ -1,11 +1,14 @@
 """Conversations outlive their slot, their engine and their server."""
 
+import base64
 import json
+import random
 import stat
 import sys
 
 import pytest
 
+from support import models
 from support.command import eventually, serving, tightfit
 from support.talk import FROM_DISK, Talk, kill_everything, once_saved, saved, warnings, words
 
@@ -87,6 +90,30 @@ def test_new_conversations_share_a_long_system_prompt_on_a_model_that_cannot_rew
         for seed in (3, 4):
             assert Talk(system).say(server, words(seed, 100))["cache_n"] > 1500
         assert sum(each["shared"] for each in saved(server)) == 1
+
+
+def showing(seed):
+    pixels = b"P6 16 16 255 " + random.Random(seed).randbytes(16 * 16 * 3)
+    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(pixels).decode()}"
+    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+
+
+@pytest.mark.parametrize(("model", "width"), [("dense", 128), ("tiny", 256)])
+def test_pictures_come_back_from_disk_and_are_told_apart(request, tmp_path, model, width):
+    projector = models.projector(tmp_path / "mmproj.gguf", width)
+    command, talks = (request.getfixturevalue(model), "--mmproj", projector), [Talk(), Talk()]
+    with serving(*command, *FROM_DISK) as server:
+        for number, talk in enumerate(talks):
+            assert talk.say(server, showing(number))["prompt_n"] > 256
+    with serving(*command, *FROM_DISK) as server:
+        for content in (showing(2), words(1, 40)):
+            for talk in talks:
+                assert lost(talk.copy(), talk.say(server, content)) <= 4
+        assert warnings(server) == ""
+    lengths = [
+        each["length"] for each in json.loads(tightfit("conversations", "--json").stdout)["saved"]
+    ]
+    assert lengths == [talk.length + 5 for talk in reversed(talks)]
 
 
 def test_a_stop_saves_what_is_not_yet_due(dense):

@@ -103,6 +103,34 @@ def dense(path, architecture="llama", context=2048):
     return path
 
 
+def projector(path, model_width):
+    """A vision encoder of one block, in Gemma 3's layout, that makes 256 tokens of a picture."""
+    width, side, patch = 32, 128, 4
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("gemma3")
+    writer.add_vision_attention_layernorm_eps(1e-5)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    counts = {"image_size": side, "patch_size": patch, "projector.scale_factor": 2}
+    counts |= {"embedding_length": width, "feed_forward_length": 2 * width, "block_count": 1}
+    counts |= {"projection_dim": model_width, "attention.head_count": 1}
+    for key, count in counts.items():
+        writer.add_uint32(f"clip.vision.{key}", count)
+    tensors = {
+        "v.patch_embd.weight": (width, 3, patch, patch),
+        "v.position_embd.weight": ((side // patch) ** 2, width),
+        **{f"v.blk.0.attn_{part}.weight": (width, width) for part in ("q", "k", "v", "out")},
+        **{f"v.blk.0.ln{number}.weight": (width,) for number in (1, 2)},
+        "v.blk.0.ffn_up.weight": (2 * width, width),
+        "v.blk.0.ffn_down.weight": (width, 2 * width),
+        "mm.soft_emb_norm.weight": (width,),
+        "mm.input_projection.weight": (width, model_width),
+    }
+    _write_noise(writer, tensors)
+    return path
+
+
 def _attention(width):
     return {
         "attn_norm.weight": (width,),

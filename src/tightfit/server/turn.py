@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from tightfit.conversations.keeper import Prepared
-from tightfit.conversations.prompt import Prompt, chat_prompt, raw_prompt
+from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt, chat_prompt, raw_prompt
 from tightfit.conversations.slots import Slot, Unsaved, best_for
 from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call
@@ -89,6 +89,9 @@ class Turn:
         if not timings:
             return Unsaved(prompt, None, len(prompt.tokens or ()), seconds)
         asked = timings["cache_n"] + timings["prompt_n"]
+        # A template's own system prompt does not make a passing question worth a save.
+        is_slight = not prompt.tokens and timings["predicted_n"] < FEWEST_TOKENS
+        prompt = replace(prompt, keep=prompt.keep and not is_slight)
         return Unsaved(prompt, asked, asked + timings["predicted_n"], seconds)
 
     async def _answer(self) -> None:
