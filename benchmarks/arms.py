@@ -34,7 +34,8 @@ def stock(model: Path, context: int, *flags: str) -> list[str]:
 
 
 def tightfit(model: Path, context: int, *flags: str) -> list[str]:
-    return [*TIGHTFIT, "serve", str(model), "--context", str(context), *flags]
+    """A saved conversation would spare a later arm its prompt."""
+    return [*TIGHTFIT, "serve", str(model), "--context", str(context), "--no-conversations", *flags]
 
 
 def plan(model: Path, context: int, gib: float | None, *flags: str) -> dict:

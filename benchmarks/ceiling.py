@@ -7,6 +7,7 @@ Other flags go to `tightfit serve`. Exits with 1 if the ceiling was passed.
 
 import argparse
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,8 @@ def main() -> int:
     command = [*TIGHTFIT, "serve", str(args.model), "--ram", args.ram, *flags]
     with started(command, args.model) as server:
         result = complete(server, prompt, args.generate)
+        while not server.status()["conversations"]["count"]:  # the save takes memory too
+            time.sleep(0.2)
         peaks = [peak_resident(process) for process in server.processes()]
     ceiling = parse_size(args.ram)
     print(f"prefill {result.prefill_tps:.1f} tokens/s, decode {result.decode_tps:.2f} tokens/s")

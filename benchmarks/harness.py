@@ -42,10 +42,13 @@ class Server:
         ) as response:
             yield response.raise_for_status().iter_lines()
 
+    def status(self) -> dict:
+        response = httpx.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
+        return response.json() if response.is_success else {}
+
     def pager(self) -> dict[str, float]:
         """Its counters; none from a bare engine, or with the pager off."""
-        response = httpx.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
-        counters = (response.json()["pager"] if response.is_success else None) or {}
+        counters = self.status().get("pager") or {}
         return {name: value for name, value in counters.items() if type(value) in (int, float)}
 
 

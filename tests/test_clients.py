@@ -164,6 +164,7 @@ def test_a_prompt_beyond_the_context_is_an_error_of_each_client(gpt, claude, str
         ("/v1/chat/completions", b'{"messages": [1]}', "list of objects"),
         ("/v1/chat/completions", b'{"messages": [], "reasoning_effort": "x"}', "one of none"),
         ("/v1/chat/completions", b'{"temperature": 1e999}', "not a finite number"),
+        ("/v1/chat/completions", b'{"messages": [], "chat_template_kwargs": "ab"}', "has a type"),
         ("/v1/messages", b'{"messages": [{"role": "user", "content": 1}]}', "has a type"),
         ("/v1/responses", b'{"input": "a", "previous_response_id": "b"}', "whole conversation"),
         ("/completion", '{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),

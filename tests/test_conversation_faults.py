@@ -161,6 +161,20 @@ def test_a_server_killed_while_it_files_a_state(dense, fresh_home, step):
         assert next_turn(server, second) > 300
 
 
+def test_after_a_failed_computation_the_retry_starts_from_disk(tiny, tmp_path, fresh_home):
+    model, talk = shutil.copy(tiny, tmp_path / "model.gguf"), Talk()
+    with serving(model, *FROM_DISK, "--expert-cache", "1M") as server:
+        talk.say(server, words(1, 300))
+        once_saved(server, talk)
+        whole = model.read_bytes()
+        os.truncate(model, len(whole) - 2**21)
+        request = {"messages": [*talk.messages, {"role": "user", "content": words(2, 300)}]}
+        assert "could not supply" in server.http.post("/v1/chat/completions", json=request).text
+        with model.open("ab") as file:
+            file.write(whole[-(2**21) :])
+        assert talk.say(server, words(2, 300))["cache_n"] > 300
+
+
 def test_a_later_format_is_left_alone(dense, fresh_home):
     assert tightfit("conversations").returncode == 0
     with closing(sqlite3.connect(fresh_home / "conversations" / "index.sqlite")) as index:

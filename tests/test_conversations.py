@@ -11,6 +11,7 @@ import pytest
 from support import models
 from support.command import eventually, serving, tightfit
 from support.talk import FROM_DISK, Talk, kill_everything, once_saved, saved, warnings, words
+from tightfit.server.apis import translate
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 
@@ -168,6 +169,25 @@ def test_a_launch_keeps_the_cache_type_of_the_saved_states(tiny):
         assert lost(talk.copy(), talk.say(server, "More.")) <= 4
     with serving(tiny, *FROM_DISK, "-ctk", "f16") as server:
         assert server.status()["plan"]["settings"]["kv_v"] == "f16"
+
+
+def test_a_state_outlives_drafts_and_vision_coming_and_going(tiny_mtp, tmp_path):
+    talk, vision = Talk(), ("--mmproj", models.projector(tmp_path / "mmproj.gguf", 256))
+    for turn, flags in enumerate(((), ("--spec-type", "none", *vision), ())):
+        with serving(tiny_mtp, *FROM_DISK, *flags) as server:
+            before, answer = talk.copy(), talk.say(server, words(turn, 200))
+            assert lost(before, answer) <= 4
+            assert ("draft_n" in answer) == (not flags)
+            recomputed = before.say(server, words(turn, 200), cache_prompt=False)
+            assert (
+                answer["message"]["reasoning_content"] == recomputed["message"]["reasoning_content"]
+            )
+
+
+def test_claude_codes_changing_stamp_is_no_part_of_the_prompt():
+    stamp = "x-anthropic-billing-header: cc_version=2.1.1.e51; cc_entrypoint=cli; cch=a5145;"
+    call = translate("/v1/messages", {"system": stamp + "You are; a=b;", "messages": []})
+    assert call.request["messages"] == [{"role": "system", "content": "You are; a=b;"}]
 
 
 def test_the_quota_evicts_what_was_used_longest_ago(dense, tmp_path):

@@ -11,15 +11,24 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from support.command import eventually, has_ended, serving
 from support.talk import FROM_DISK, Talk, once_saved, warnings, words
+from tightfit.conversations.prompt import Prompt
+from tightfit.conversations.slots import Slots, Unsaved
+from tightfit.conversations.tokens import as_tokens
+from tightfit.engine.failures import EngineFailure
+from tightfit.plan.plan import Budget, Plan, Tier
+from tightfit.runtime.recovery import after_running_out
 from tightfit.server import limits, reply
+from tightfit.server.apis import translate
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.responses import Refusal
+from tightfit.settings import Goal, Settings
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 ENDLESS = {"prompt": words(0, 200), "ignore_eos": True, "n_predict": 250_000, "stream": True}
@@ -154,11 +163,45 @@ def test_a_long_prompt_keeps_its_stream_alive_and_shows_its_progress(tiny):
         eventually(is_under_way)
         engine = server.engine
         engine.suspend()
-        assert line.result() == ": waiting"
+        assert line.result() == "event: ping"
         engine.resume()
         printed = server.process.stderr.readline()
         assert printed.startswith("Request 1: read ")
         assert " of 30,0" in printed
+
+
+def test_a_waiting_response_is_announced_once_and_then_said_to_be_in_progress():
+    call = translate("/v1/responses", {"input": "a", "stream": True})
+    events = (call.filler() + call.filler() + call.finish()).decode().splitlines()[::3]
+    names = ["created", *["in_progress"] * 3, "completed"]
+    assert events == [f"event: response.{name}" for name in names]
+
+
+def test_progress_events_pass_through_and_are_not_the_first_token(tiny):
+    request = {"messages": [{"role": "user", "content": words(1, 3000)}], "max_tokens": 2}
+    with serving(tiny, *FROM_DISK) as server:
+        request |= {"stream": True, "return_progress": True}
+        assert "prompt_progress" in server.http.post("/v1/chat/completions", json=request).text
+        (entry,) = server.status()["requests"]
+    assert entry["first_token_seconds"] > entry["timings"]["prompt_ms"] / 1000
+
+
+def test_a_next_turn_waits_for_its_slot_to_be_saved_but_not_for_another_request():
+    slots, tokens = Slots(2), as_tokens(range(100))
+    own, other = slots.all
+    own.held = Unsaved(Prompt(tokens=tokens), 100, 100, 1)
+    with slots.holding([own], briefly=True):
+        assert slots.best_for(tokens, [other]) == []
+        assert slots.best_for(tokens[1:], [other]) == [other]
+    with slots.holding([own]):
+        assert slots.best_for(tokens, [other]) == [other]
+
+
+@pytest.mark.parametrize(("code", "share"), [("out-of-ram", 0.9), ("killed", None)])
+def test_an_engine_that_ran_out_while_serving_restarts_with_less(code, share):
+    plan = Plan(SimpleNamespace(gpus=()), Settings(), Budget(Tier(2000, weights=1000)))
+    goal = after_running_out(Goal(), plan, EngineFailure(code, ""), [])
+    assert goal.ceilings.get("RAM") == (share and share * 1000)
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -168,7 +211,7 @@ def test_a_long_wait_for_a_whole_answer_is_filled_with_white_space(monkeypatch, 
     sent = []
 
     async def work(answer):
-        filling = asyncio.create_task(answer.keep_alive())
+        filling = asyncio.create_task(answer.keep_alive(lambda: b" "))
         while len(sent) < 3:
             await asyncio.sleep(0)
         filling.cancel()
@@ -218,11 +261,10 @@ def test_keys_and_prompts_stay_out_of_the_log(tiny):
         for fields in (
             {"grammar": f'root ::= "\n{secret}\n'},
             {"messages": [{"role": "user", "content": [{"type": secret}]}]},
-            {"tools": [{"type": secret}]},
             {"response_format": {"type": secret}},
         ):
-            answer = server.http.post("/v1/chat/completions", json={"messages": said} | fields)
-            assert answer.is_error
+            request = {"messages": said, "max_tokens": 1} | fields
+            assert server.http.post("/v1/chat/completions", json=request).is_error
         server.process.terminate()
         printed = server.printed + server.process.stderr.read()
     assert "[left out]" in printed

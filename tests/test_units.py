@@ -1,7 +1,7 @@
 import pytest
 
 from tightfit.errors import BadInput
-from tightfit.units import GiB, MiB, parse_size, parse_tokens
+from tightfit.units import GiB, MiB, parse_duration, parse_size, parse_tokens
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,10 @@ def test_tokens(text, tokens):
 def test_nonsense_tokens(text):
     with pytest.raises(BadInput):
         parse_tokens(text)
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("90", "2s", "10 min", "1.5H")] == [90, 2, 600, 5400]
+    for text in ("0", "-1", "5ms", "", "1d"):
+        with pytest.raises(BadInput, match="Write it like 90s"):
+            parse_duration(text)

@@ -38,7 +38,7 @@ class Keeper:
     async def prepare(self, slot: Slot, prompt: Prompt) -> Prepared:
         tokens = prompt.tokens
         if slot.is_continued_by(tokens) and prompt.keep:
-            await self.saver.save_if_overdue(slot)
+            await self.saver.save_if_overdue(slot, prompt)
         else:
             await self.saver.save(slot)
             slot.rest_until = 0
@@ -108,7 +108,13 @@ class Keeper:
 
     async def _restore(self, slot: Slot, saved: Saved) -> bool:
         conversation, started = saved.conversation, time.monotonic()
-        if not await asyncio.to_thread(self._transfer.is_intact, conversation):
+        await asyncio.to_thread(self._store.mark_used, conversation)  # before anything evicts it
+        try:
+            intact = await asyncio.to_thread(self._transfer.is_intact, conversation)
+        except OSError as error:  # which may pass, as when a virus scanner has it open
+            self._warn(self._store.explain(error))
+            return False
+        if not intact:
             await self._drop(saved, "is missing or damaged")
             return False
         slot.held = None
@@ -121,7 +127,6 @@ class Keeper:
         if accepted:
             slot.held = saved
             self._speeds.note_restore(saved.size, time.monotonic() - started)
-            await asyncio.to_thread(self._store.mark_used, conversation)
         elif not self._transfer.settings.kv_unified:  # where the other slots may leave no room
             await self._drop(saved, "was refused by the engine")
         return accepted

@@ -1,7 +1,7 @@
 """What a saved state is tied to. The engine itself would accept other weights or another rope."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tightfit.runtime.survey import Survey
@@ -10,7 +10,7 @@ from tightfit.units import KiB
 
 _SAMPLES = 64
 _SHAPING = (
-    *("slots", "kv_unified", "flash_attention", "vision"),
+    *("slots", "kv_unified", "flash_attention"),
     *("rope_scaling", "rope_freq_base", "frequency_scale", "yarn_orig_ctx"),
     *("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
 )
@@ -22,6 +22,11 @@ class Origin:
     kv_k: str
     kv_v: str
     rotated: bool  # whether the engine may rotate a quantised cache
+    projector: str | None
+
+    def suits(self, other: "Origin", has_media: bool) -> bool:
+        """Drafts and vision come and go with the free memory, and a text's state needs neither."""
+        return self == (other if has_media else replace(other, projector=self.projector))
 
 
 def model_fingerprint(survey: Survey) -> str:
@@ -33,11 +38,10 @@ def origin_of(survey: Survey, settings: Settings, rotated: bool = True) -> Origi
     setup = (
         survey.description.version,
         program and program.stat().st_mtime_ns,  # a build from a source archive has no version
-        projector and settings.vision and _fingerprint(projector.path),
-        settings.spec_type == "draft-mtp",
         [getattr(settings, name) for name in _SHAPING],
     )
-    return Origin(_digest(setup), settings.kv_k, settings.kv_v, rotated)
+    eyes = _digest(_fingerprint(projector.path)) if projector and settings.vision else None
+    return Origin(_digest(setup), settings.kv_k, settings.kv_v, rotated, eyes)
 
 
 def _fingerprint(path: Path) -> tuple[int, int, str]:

@@ -13,13 +13,14 @@ import httpx
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Saved
 from tightfit.conversations.costs import WRITE_BYTES_PER_SECOND
-from tightfit.conversations.prompt import FEWEST_TOKENS
+from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt
 from tightfit.conversations.slots import Slot, Slots, Unsaved
 from tightfit.conversations.state_file import UnknownFormat
 from tightfit.conversations.transfer import Transfer, uninterrupted
 
 _IDLE_SECONDS = 0.75
 _OVERDUE_SECONDS = 60  # of unsaved work, for clients that never pause
+_SECONDS_TO_RISK = 10
 _MOST_FILINGS = 2
 
 
@@ -36,21 +37,22 @@ class Saver:
         if unsaved := self._unsaved(slot):
             await uninterrupted(self._save(slot, unsaved, shared))
 
-    async def save_if_overdue(self, slot: Slot) -> None:
-        unsaved = self._unsaved(slot)
-        if unsaved and unsaved.seconds > _OVERDUE_SECONDS and time.monotonic() >= slot.rest_until:
+    async def save_if_overdue(self, slot: Slot, next_turn: Prompt) -> None:
+        seconds = unsaved.seconds if (unsaved := self._unsaved(slot)) else 0
+        overdue = seconds > _OVERDUE_SECONDS and time.monotonic() >= slot.rest_until
+        # A prompt with pictures cannot be saved if it is cancelled half-way.
+        if overdue or (next_turn.has_media and seconds > _SECONDS_TO_RISK):
             await self.save(slot)
 
     async def save_idle_slots(self, slots: Slots) -> None:
-        """Until cancelled, or the engine ends."""
-        with suppress(httpx.TransportError):
-            while True:
-                await asyncio.sleep(_IDLE_SECONDS / 3)
-                for slot in slots.all:
-                    due = max(slot.idle_since + _IDLE_SECONDS, slot.rest_until)
-                    if self._unsaved(slot) and not slot.busy and time.monotonic() >= due:
-                        async with slots.holding([slot]):
-                            await self.save(slot)
+        """Until cancelled."""
+        while True:
+            await asyncio.sleep(_IDLE_SECONDS / 3)
+            for slot in slots.all:
+                due = max(slot.idle_since + _IDLE_SECONDS, slot.rest_until)
+                if self._unsaved(slot) and not slot.busy and time.monotonic() >= due:
+                    with suppress(httpx.TransportError), slots.holding([slot], briefly=True):
+                        await self.save(slot)
 
     async def finish_filing(self, leaving: int = 0) -> None:
         while len(self.filings) > leaving:

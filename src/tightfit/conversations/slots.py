@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from tightfit.conversations.conversation import Saved, continues
@@ -39,6 +39,7 @@ class Slot:
     id: int
     held: Saved | Unsaved | None = None
     busy: bool = False
+    soon_free: bool = False  # busy only with a save
     idle_since: float = 0.0
     rest_until: float = 0.0  # no save before then, unless the state would be lost
 
@@ -62,13 +63,13 @@ class Slots:
             while not (chosen := choose([slot for slot in self.all if not slot.busy])):
                 self._freed.clear()
                 await self._freed.wait()
-        async with self.holding(chosen):
+        with self.holding(chosen):
             yield chosen
 
-    @asynccontextmanager
-    async def holding(self, slots: list[Slot]) -> AsyncIterator[None]:
+    @contextmanager
+    def holding(self, slots: list[Slot], briefly: bool = False) -> Iterator[None]:
         for slot in slots:
-            slot.busy = True
+            slot.busy, slot.soon_free = True, briefly
         try:
             yield
         finally:
@@ -79,12 +80,13 @@ class Slots:
     def every(self, free: list[Slot]) -> list[Slot]:
         return free if len(free) == len(self.all) else []
 
+    def best_for(self, tokens: Tokens | None, free: list[Slot]) -> list[Slot]:
+        """The conversation's own slot, else an empty one, else the one idle for longest."""
 
-def best_for(tokens: Tokens | None, free: list[Slot]) -> list[Slot]:
-    """The conversation's own slot, else an empty one, else the one idle for longest."""
+        def merit(slot: Slot) -> tuple[int, bool, bool, float]:
+            own = slot.reusable(tokens) if slot.is_continued_by(tokens) else 0
+            return own, not slot.busy, slot.held is None, -slot.idle_since
 
-    def merit(slot: Slot) -> tuple[int, bool, float]:
-        own = slot.reusable(tokens) if slot.is_continued_by(tokens) else 0
-        return own, slot.held is None, -slot.idle_since
-
-    return [max(free, key=merit)] if free else []
+        candidates = [*free, *(slot for slot in self.all if slot.busy and slot.soon_free)]
+        best = max(candidates, key=merit, default=None)
+        return [best] if best and not best.busy else []

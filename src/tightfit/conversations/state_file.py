@@ -6,10 +6,12 @@ The words are the tokens themselves in older builds. In newer ones they are -1, 
 tokens with -1 for each of a picture's, and then the pictures.
 """
 
-import mmap
+import os
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 
@@ -33,10 +35,10 @@ class Contents:
 def read_contents(path: Path, token_count: int, checkpoint_room: int) -> Contents:
     """Checkpoints are looked for in the file's last `checkpoint_room` bytes."""
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            magic, _, count = struct.unpack_from("<4sII", data)
-            words = as_tokens(data[12 : 12 + 4 * count])
-            checkpoints = _checkpoints(data, max(len(data) - checkpoint_room, 0))
+        with path.open("rb") as file:
+            magic, _, count = struct.unpack("<4sII", file.read(12))
+            words = as_tokens(file.read(min(4 * count, 64 * MiB)))
+            checkpoints = _checkpoints(file, checkpoint_room)
     except (ValueError, struct.error) as error:
         raise UnknownFormat from error
     if magic == b"qsgg" and words[:3] == as_tokens((MEDIA, 1, token_count)):
@@ -54,17 +56,31 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _checkpoints(data: mmap.mmap, start: int) -> tuple[int, ...]:
+def _checkpoints(file: BinaryIO, room: int) -> tuple[int, ...]:
     """Nothing says where they begin. The right place is the one whose sizes lead to the end."""
-    end = len(data)
-    while (end := data.rfind(_CHECKPOINTS, start, end)) >= 0:
-        positions: list[int] = []
-        offset = end + len(_CHECKPOINTS) + 4
-        while offset + 16 <= len(data):
-            positions += struct.unpack_from("<q", data, offset)
+    size = file.seek(0, os.SEEK_END)
+
+    def number(offset: int) -> int:
+        file.seek(min(offset, size))
+        return int.from_bytes(file.read(8), "little")
+
+    for mark in _marks(file, max(size - room, 0), size):
+        positions, offset = [], mark + len(_CHECKPOINTS) + 4
+        while offset < size:
+            positions.append(number(offset))
             offset += 16
             for _ in ("target", "draft", "speculation"):
-                offset += 8 + int.from_bytes(data[offset : offset + 8], "little")
-        if offset == len(data):
+                offset += 8 + number(offset)
+        if offset == size:
             return tuple(positions)
     return ()
+
+
+def _marks(file: BinaryIO, start: int, end: int) -> Iterator[int]:
+    """From the end, a piece at a time. A mapping would count against --ram."""
+    for offset in reversed(range(start, end, MiB)):
+        file.seek(offset)
+        piece = file.read(MiB + len(_CHECKPOINTS) - 1)
+        found = len(piece)
+        while (found := piece.rfind(_CHECKPOINTS, 0, found)) >= 0:
+            yield offset + found

@@ -42,12 +42,16 @@ class Store:
         return self.folder
 
     def tidy(self) -> None:
-        """Check the index against the records, and remove what killed processes left."""
+        """At a start: check the index against the records, and remove what a kill left."""
 
         def check(index: Index) -> None:
             index.verify()
             self._reconcile(index)
 
+        # In a container, a restarted server has the process id of the one that was killed.
+        for path in list(self.ready_folder().glob(f"*.{os.getpid()}.part")):
+            if files.PARTIAL.fullmatch(path.name):
+                files.discard(path)
         self._indexed(check)
 
     def newest_first(self, limit: int = -1) -> list[Listed]:
@@ -90,7 +94,8 @@ class Store:
             if index.totals()[1] > self.quota:
                 room = self.quota
                 for entry in index.newest_first():
-                    if (room := room - entry.bytes) < 0:
+                    room -= entry.bytes if entry.bytes <= self.quota else 0
+                    if room < 0 or entry.bytes > self.quota:
                         self._remove(index, entry.conversation)
 
         self._indexed(evict)

@@ -40,7 +40,8 @@ class Transfer:
 
     def can_read(self, conversation: Conversation) -> bool:
         fits = conversation.length + conversation.media_extra <= self.settings.context
-        return fits and conversation.state is not None and conversation.state.origin == self._origin
+        state, has_media = conversation.state, conversation.media_end > 0
+        return fits and state is not None and state.origin.suits(self._origin, has_media)
 
     async def write(self, slot: int, unsaved: Unsaved, partial: Path, shared: bool) -> Saved | None:
         """The state has no checksum yet. None if the slot turns out to hold something else."""
@@ -70,7 +71,7 @@ class Transfer:
         assert conversation.state
         try:
             found = checksum(self.store.folder / str(conversation.state_name))
-        except OSError:
+        except FileNotFoundError:
             return False
         return found == conversation.state.checksum
 

@@ -56,7 +56,8 @@ class Access:
             )
         if origin and origin.partition("://")[2] != host:
             return error_response(
-                403, f"A web page at {origin!r} may use this server only with an --api-key."
+                403,
+                f"A web page at {origin!r} may not use this server. Call it from a program.",
             )
         return None
 

@@ -73,10 +73,10 @@ class Entry:
     def note_answer(self, timings: dict[str, Any], reasoning_tokens: int | None) -> None:
         now = time.monotonic()
         self.state, self.seconds_left, self.reasoning_tokens = "answering", None, reasoning_tokens
-        if self.first_token_seconds is None or (timings and not self.timings):
+        if self.first_token_seconds is None:
             # A whole answer arrives at once, after all of its tokens.
             first = max(now - timings.get("predicted_ms", 0) / 1000, self._sent)
-            self.first_token_seconds = self.first_token_seconds or first - self._arrived
+            self.first_token_seconds = first - self._arrived
         if not timings:
             return
         self.timings, self.reused_tokens = timings, timings["cache_n"]

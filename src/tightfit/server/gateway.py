@@ -80,7 +80,7 @@ class Gateway:
     async def _generate(self, request: Request, body: bytes, reply: Reply) -> None:
         call = translate(route := request.scope["path"], parse_object(body))
         reply.streams = call.streams
-        keep_alive = asyncio.create_task(reply.keep_alive())
+        keep_alive = asyncio.create_task(reply.keep_alive(call.filler))
         try:
             with self.activity.request(route, title_of(call.request)) as entry:
                 await self.host.use(lambda session: Turn(call, entry, session, reply).run())

@@ -54,12 +54,11 @@ class Reply:
             self.write(bytes(refusal.response.body))
             self._put(None)
 
-    async def keep_alive(self) -> None:
-        """With comments in a stream, and with white space before a JSON document."""
+    async def keep_alive(self, filler: Callable[[], bytes]) -> None:
         await asyncio.sleep(STREAM_PATIENCE if self.streams else DOCUMENT_PATIENCE)
         while True:
             if not self._written:
-                self.write(b": waiting\n\n" if self.streams else b" ")
+                self.write(filler())
             self._written = False
             await asyncio.sleep(FILLER_SECONDS)
 

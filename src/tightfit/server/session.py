@@ -54,7 +54,7 @@ class Session:
         """With one context for all slots, the engine empties idle ones as it sees fit."""
         if self.settings.kv_unified:
             idle = [slot for slot in self.slots.all if not slot.busy]
-            async with self.slots.holding(idle):
+            with self.slots.holding(idle, briefly=True):
                 await self._save(idle)
                 for slot in idle:
                     slot.held = None

@@ -12,7 +12,7 @@ import httpx
 
 from tightfit.conversations.keeper import Prepared
 from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt, chat_prompt, raw_prompt
-from tightfit.conversations.slots import Slot, Unsaved, best_for
+from tightfit.conversations.slots import Slot, Unsaved
 from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call
 from tightfit.server.apis.thinking import leaving_room
@@ -22,9 +22,10 @@ from tightfit.server.responses import Refusal
 from tightfit.server.session import Session
 
 _PROGRESS_SECONDS = 0.5
+_TOOL_FIELDS = ("tools", "tool_choice")
 _NO_TOOL_CALLS = (
-    "A request has tools, but the model's chat template shows no tool calls, so they will come "
-    "back as text. Give --chat-template-file a template that does."
+    "A request's tools were left out: the model's chat template shows no tool calls, so the engine "
+    "could not parse one. Give --chat-template-file a template that does."
 )
 
 
@@ -35,14 +36,15 @@ class Turn:
 
     async def run(self) -> None:
         session, request = self._session, self._request
+        if request.get("tools") and not session.parses_tool_calls:
+            session.warn(_NO_TOOL_CALLS)
+            request = {name: request[name] for name in request if name not in _TOOL_FIELDS}
         prompt = await (chat_prompt if self._call.is_chat else raw_prompt)(session.client, request)
         length = len(prompt.tokens or ())
         self._entry.prompt_tokens = length or None
         if self._call.is_chat:
             room = session.settings.context - length
             self._request = leaving_room(request, room, session.settings.max_tokens)
-        if request.get("tools") and not session.parses_tool_calls:
-            session.warn(_NO_TOOL_CALLS)
         if self._call.needs_many_slots:
             async with session.every_slot():
                 return await self._answer()
@@ -57,7 +59,7 @@ class Turn:
         wanted = self._request.get("id_slot")
         if type(wanted) is int and wanted >= 0:
             return [slot for slot in free if slot.id == wanted % self._session.settings.slots]
-        return best_for(prompt.tokens, free)
+        return self._session.slots.best_for(prompt.tokens, free)
 
     async def _answer_in(self, slot: Slot, prompt: Prompt) -> None:
         keeper, prepared = self._session.keeper, Prepared()
@@ -75,8 +77,10 @@ class Turn:
         refused = False
         try:
             await self._answer()
-        except Refusal:
-            refused = not self._call.timings  # before it began, so the slot is as it was
+        except Refusal as refusal:
+            refused = True
+            if refusal.status >= 500 or self._call.timings:  # else it never reached the slot
+                slot.held = None
             raise
         finally:
             if not refused:
@@ -104,7 +108,8 @@ class Turn:
                     events = call.take(chunk)
                     if call.streams:
                         reply.write(events)
-                    self._entry.note_answer(call.timings, call.reasoning_tokens)
+                    if "prompt_progress" not in chunk:
+                        self._entry.note_answer(call.timings, call.reasoning_tokens)
         except httpx.TransportError as error:
             if isinstance(error, httpx.ConnectError):
                 raise

@@ -27,7 +27,7 @@ def translate(route: str, body: dict[str, Any]) -> Call:
         return GENERATING[route](route, body)
     except KeyError as error:
         raise Refusal(400, f"The request lacks the field {error}, which {route} needs.") from None
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, ValueError):
         raise Refusal(
             400, f"A field has a type that {route} does not take. Check it against the API."
         ) from None

@@ -30,8 +30,14 @@ class Call(ABC):
     def finish(self) -> bytes:
         """The end of the stream, or the whole answer."""
 
+    def filler(self) -> bytes:
+        """What may be sent at any time, to show that the request is alive."""
+        return b": waiting\n\n" if self.streams else b" "
+
     def _note_timings(self, chunk: Any) -> None:
-        if isinstance(chunk, dict) and "prompt_n" in (timings := chunk.get("timings") or {}):
+        if not isinstance(chunk, dict) or "prompt_progress" in chunk:
+            return
+        if "prompt_n" in (timings := chunk.get("timings") or {}):
             self.timings = {"cache_n": 0, **timings}
 
 

@@ -18,7 +18,11 @@ class ChatCall(TranscribedCall):
 
     def _events(self, chunk: Json, growth: list[tuple[Part, str]]) -> bytes:
         is_last = all(each["finish_reason"] for each in chunk["choices"])
-        if chunk.pop("timings", None) and (is_last or self._wants_timings):
+        if (
+            "prompt_progress" not in chunk
+            and chunk.pop("timings", None)
+            and (is_last or self._wants_timings)
+        ):
             chunk["timings"] = self.timings
         return event(chunk | {"usage": self._usage()} if "usage" in chunk else chunk)
 

@@ -20,6 +20,9 @@ class MessagesCall(BlockCall):
     def __init__(self, route: str, body: Json) -> None:
         super().__init__(messages_to_chat(body))
 
+    def filler(self) -> bytes:
+        return self._encoded([{"type": "ping"}]) if self.streams else super().filler()
+
     def _document(self) -> Json:
         content = [_block(part, part.text) for part in self.choice.parts]
         return self._message() | self._stop() | {"content": content, "timings": self.timings}

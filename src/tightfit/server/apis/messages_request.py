@@ -12,13 +12,13 @@ from tightfit.server.responses import Refusal
 _TRANSLATED = ("system", "tools", "tool_choice", "stop_sequences", "metadata", "output_config")
 _SAYS_HOW_TO_THINK = ("thinking", "enable_thinking", "chat_template_kwargs", "reasoning_effort")
 # Claude Code starts its system prompt with this, which would make every request a new conversation.
-_CHANGING_STAMP = re.compile(r"^(x-anthropic-billing-header:.*?cch=)\w+")
+_CHANGING_STAMP = re.compile(r"^x-anthropic-billing-header:(\s*\w+=[^;\s]*;)*\s*")
 
 
 def messages_to_chat(body: Json) -> Json:
     chat = {name: value for name, value in body.items() if name not in _TRANSLATED}
     chat["messages"] = [each for message in body["messages"] for each in _messages(message)]
-    if system := [_CHANGING_STAMP.sub(r"\1", b["text"]) for b in _blocks(body.get("system"))]:
+    if system := [_CHANGING_STAMP.sub("", b["text"]) for b in _blocks(body.get("system"))]:
         chat["messages"].insert(0, {"role": "system", "content": "\n".join(system)})
     # Tools without a schema are those that Anthropic's own servers run.
     if tools := [tool for tool in body.get("tools") or () if "input_schema" in tool]:

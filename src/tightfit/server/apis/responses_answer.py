@@ -1,5 +1,6 @@
 """A chat completion, as an answer of OpenAI's Responses API."""
 
+import time
 from itertools import count
 
 from tightfit.server.apis.blocks import BlockCall
@@ -20,7 +21,12 @@ class ResponsesCall(BlockCall):
     def __init__(self, route: str, body: Json) -> None:
         super().__init__(responses_to_chat(body))
         self._echoed = {name: body.get(name, default) for name, default in _ECHOED.items()}
-        self._numbers = count()
+        self._numbers, self._announced = count(), False
+        self.head = {"created": int(time.time()), "model": body.get("model", "")}
+
+    def filler(self) -> bytes:
+        """Some clients' timers count only events."""
+        return self._encoded(self._first_events()) if self.streams else super().filler()
 
     def _document(self) -> Json:
         cut_off = self.choice.finish_reason == "length"
@@ -42,7 +48,9 @@ class ResponsesCall(BlockCall):
 
     def _first_events(self) -> list[Json]:
         response = self._response("in_progress")
-        return [{"type": f"response.{n}", "response": response} for n in ("created", "in_progress")]
+        names = ("in_progress",) if self._announced else ("created", "in_progress")
+        self._announced = True
+        return [{"type": f"response.{name}", "response": response} for name in names]
 
     def _opening(self, part: Part) -> list[Json]:
         events = [self._about(part, "response.output_item.added", item=self._item(part, False))]

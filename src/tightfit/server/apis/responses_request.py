@@ -22,7 +22,7 @@ def responses_to_chat(body: Json) -> Json:
     chat["messages"] = []
     for item in items:
         _append(chat["messages"], _message(item))
-    # The other kinds are those that OpenAI's own servers run.
+    # The engine can call no other kind.
     if tools := [tool for tool in body.get("tools") or () if tool["type"] == "function"]:
         chat["tools"] = [
             function_tool(tool["name"], tool.get("description"), tool.get("parameters"))
