@@ -5,14 +5,13 @@
 Other flags go to `tightfit serve`. Exits with 1 if the ceiling was passed.
 """
 
-import argparse
 import sys
 import time
 from pathlib import Path
 
 import psutil
 
-from harness import TIGHTFIT, complete, random_prompt, started
+from harness import TIGHTFIT, complete, model_parser, random_prompt, started
 from tightfit.model.model import load_model
 from tightfit.model.shape import shape_of
 from tightfit.units import MiB, parse_size
@@ -25,10 +24,7 @@ def peak_resident(process: psutil.Process) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("model", type=Path)
+    parser = model_parser(__doc__)
     parser.add_argument("--ram", default="5G")
     parser.add_argument("--prompt", type=int, default=4000)
     parser.add_argument("--generate", type=int, default=200)

@@ -1,5 +1,6 @@
 """Start a server with only so much memory available, and time one request to it. Linux only."""
 
+import argparse
 import json
 import os
 import random
@@ -62,6 +63,14 @@ class Result:
     bytes_per_token: float
     bytes_read: int  # in the whole request
     pager: dict[str, float]  # its counters' growth for each generated token
+
+
+def model_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("model", type=Path)
+    return parser
 
 
 def squeezed(command: list[str], gib: float | None, model: Path) -> list[str]:

@@ -5,16 +5,14 @@
 Other flags go to `tightfit serve`. Exits with 1 if a short prompt waits 10 ms longer.
 """
 
-import argparse
 import json
 import sys
 import time
-from pathlib import Path
 from statistics import median
 
 import httpx
 
-from harness import STOCK, TIGHTFIT, started
+from harness import STOCK, TIGHTFIT, model_parser, started
 
 PROMPTS = {
     "a short prompt": lambda turn: f"What is {turn} times {turn}?",
@@ -37,10 +35,7 @@ def first_token_ms(client: httpx.Client, text: str) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("model", type=Path)
+    parser = model_parser(__doc__)
     parser.add_argument("--repetitions", type=int, default=100)
     args, flags = parser.parse_known_args()
 

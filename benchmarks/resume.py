@@ -5,7 +5,6 @@
 Other flags go to `tightfit serve`. Exits with 1 if a target is missed or the answers differ.
 """
 
-import argparse
 import json
 import random
 import shutil
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from harness import ROOT, TIGHTFIT, Server, started
+from harness import ROOT, TIGHTFIT, Server, model_parser, started
 
 sys.path.append(str(ROOT / "tools"))
 from squeeze import evict
@@ -50,10 +49,7 @@ def kill(server: Server) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("model", type=Path)
+    parser = model_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=100_000)
     args, flags = parser.parse_known_args()
     command = [*TIGHTFIT, "serve", str(args.model), "--context", str(args.tokens + 1024), *flags]

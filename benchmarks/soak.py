@@ -7,15 +7,13 @@ Three clients share two slots, with long and short prompts, and some leave early
 descriptors or threads pile up, or if the pager never evicted.
 """
 
-import argparse
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
 
-from harness import TIGHTFIT, Server, random_prompt, started
+from harness import TIGHTFIT, Server, model_parser, random_prompt, started
 from tightfit.units import MiB
 
 _HANDLES_IN_FLIGHT = 6  # the connections of requests that come and go between two samples
@@ -37,10 +35,7 @@ def client(server: Server, seed: int, deadline: float) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("model", type=Path)
+    parser = model_parser(__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     args, flags = parser.parse_known_args()
 

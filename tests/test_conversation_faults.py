@@ -1,5 +1,7 @@
 """Whatever happens to the store, the answer is right and the other conversations survive."""
 
+import gzip
+import json
 import os
 import shutil
 import sqlite3
@@ -181,3 +183,17 @@ def test_a_later_format_is_left_alone(dense, fresh_home):
         index.execute("PRAGMA user_version = 2")
     for command in (["conversations", "remove", "--all"], ["serve", dense, "--port", "0"]):
         assert "A later tightfit wrote" in tightfit(*command).stderr
+
+
+def test_a_record_of_format_1_opens(tmp_path):
+    """Never change this one: users have such files."""
+    record = b"""{"format": 1, "id": "0123456789ab", "title": "Hi", "model_name": "m", "model": "f",
+        "length": 3, "prompt_length": 2, "shared": false, "media_end": 0, "media_extra": 0,
+        "state": {"size": 9, "checksum": "00000000000000000000000000000000", "checkpoints": [1],
+            "origin": {"setup": "s", "kv_k": "f16", "kv_v": "f16", "rotated": true,
+                "projector": null}},
+        "tokens": [5, 6, 7]}"""
+    (tmp_path / "0123456789ab.json.gz").write_bytes(gzip.compress(record))
+    done = tightfit("conversations", "export", "0123", "--conversations-dir", tmp_path)
+    exported = json.loads(done.stdout)
+    assert (exported["title"], exported["tokens"], exported["has_state"]) == ("Hi", [5, 6, 7], True)

@@ -33,17 +33,18 @@ def test_a_chat_remembers_until_it_is_cleared(granite):
 
 
 def test_thinking_goes_to_stderr(tiny):
-    done = tightfit("run", tiny, "Hi", "-n", "5")
-    assert (done.returncode, done.stdout) == (0, "")
+    done = tightfit("run", tiny, "Hi", "-n", "8")
+    assert (done.returncode, len(done.stdout.split())) == (0, 4)
     assert re.search(r"w\d+ w\d+", done.stderr)
     assert "cut short: it reached -n" in done.stderr
     assert "cut short: the context is full" in tightfit("run", tiny, "Hi", "-c", "256").stderr
 
 
 def test_json(tiny):
-    answer = json.loads(tightfit("run", tiny, "Hi", "-n", "5", "--json").stdout)
-    assert (answer["content"], answer["finish_reason"]) == ("", "length")
-    assert len(answer["reasoning_content"].split()) == answer["timings"]["predicted_n"] == 5
+    answer = json.loads(tightfit("run", tiny, "Hi", "-n", "8", "--json").stdout)
+    assert (len(answer["content"].split()), answer["finish_reason"]) == (4, "length")
+    assert len(answer["reasoning_content"].split()) == 3  # and </think>
+    assert answer["timings"]["predicted_n"] == 8
 
 
 def test_a_piped_prompt_is_utf8_whatever_the_locale(tiny):

@@ -1,12 +1,13 @@
 """Thinking means the same on every engine and in every API, and leaves room for an answer."""
 
+import json
 import os
 
 import anthropic
 import openai
 import pytest
 
-from support.command import serving
+from support.command import serving, tightfit
 from tightfit.server.apis.thinking import in_engine_terms, leaving_room
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -85,3 +86,9 @@ def test_responses(server, effort):
 def test_the_room_left_for_the_answer(fields, context_left, budget):
     request = leaving_room(in_engine_terms(fields), context_left, None)
     assert request["thinking_budget_tokens"] == budget
+
+
+def test_run_leaves_room_too(tiny):
+    answer = json.loads(tightfit("run", tiny, "Hello", "-n", "64", "--json").stdout)
+    assert len(answer["content"].split()) >= 31
+    assert answer["reasoning_content"]

@@ -37,7 +37,8 @@ def run(prompt: str | None, verbose: bool, as_json: bool, **shared: Any) -> None
             raise BadInput("The prompt is empty. Give one, or leave it out to chat.")
     running = start(request, verbose)
     with running.engine:
-        chat = Chat(running.engine, running.plan.settings.context)
+        settings = running.plan.settings
+        chat = Chat(running.engine, settings.context, settings.max_tokens)
         if prompt is None:
             _converse(chat, show)
         else:

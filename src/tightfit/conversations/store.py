@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
 from filelock import FileLock
 
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Conversation, Saved
 from tightfit.conversations.index import Damaged, Index, Listed, open_index
+from tightfit.conversations.reconcile import listed, reconcile
 from tightfit.conversations.tokens import Tokens
 from tightfit.home import home
 from tightfit.units import GiB, format_size
@@ -46,7 +46,7 @@ class Store:
 
         def check(index: Index) -> None:
             index.verify()
-            self._reconcile(index)
+            reconcile(self.folder, index)
 
         # In a container, a restarted server has the process id of the one that was killed.
         for path in list(self.ready_folder().glob(f"*.{os.getpid()}.part")):
@@ -109,7 +109,7 @@ class Store:
         conversation = saved.conversation
 
         def drop(index: Index) -> bool:
-            self._reconcile(index)
+            reconcile(self.folder, index)
             if saved not in index.starting_like(conversation.model, saved.tokens):
                 return False
             files.discard(self.folder / str(conversation.state_name))
@@ -124,7 +124,7 @@ class Store:
         def remove_each(index: Index) -> None:
             for conversation in conversations:
                 self._remove(index, conversation)
-            self._reconcile(index)  # a server may have saved a later state meanwhile
+            reconcile(self.folder, index)  # a server may have saved a later state meanwhile
 
         self._indexed(remove_each)
 
@@ -135,7 +135,7 @@ class Store:
             for path in list(self.folder.iterdir()):
                 if files.RECORD.fullmatch(path.name):
                     path.unlink()
-            self._reconcile(index)
+            reconcile(self.folder, index)
 
         self._indexed(remove_all)
 
@@ -145,7 +145,7 @@ class Store:
             with suppress(Damaged), open_index(path) as index:
                 return action(index)
             with open_index(path, create=True) as index:
-                self._reconcile(index)
+                reconcile(self.folder, index)
                 return action(index)
 
     def _add(self, index: Index, new: Conversation, tokens: Tokens, state_file: Path) -> None:
@@ -167,7 +167,7 @@ class Store:
         try:
             self._write(index, new, tokens)
         except OSError:
-            self._reconcile(index)
+            reconcile(self.folder, index)
             raise
         for old in replaced:
             if old.id != new.id:
@@ -188,7 +188,7 @@ class Store:
     def _write(self, index: Index, conversation: Conversation, tokens: Tokens) -> None:
         files.write_record(self.folder, conversation, tokens)
         self._stamp(conversation.id)
-        index.put(self._listed(conversation), tokens)
+        index.put(listed(self.folder, conversation), tokens)
 
     def _touch(self, index: Index, conversation: Conversation) -> None:
         index.touch(conversation.id, self._stamp(conversation.id))
@@ -199,38 +199,8 @@ class Store:
         os.utime(path, ns=(now, now))
         return path.stat().st_mtime_ns
 
-    def _listed(self, conversation: Conversation) -> Listed:
-        record, state = files.record_path(self.folder, conversation.id).stat(), conversation.state
-        return Listed(
-            conversation, record.st_mtime_ns, record.st_size + (state.size if state else 0)
-        )
-
     def _remove(self, index: Index, conversation: Conversation) -> None:
         files.record_path(self.folder, conversation.id).unlink(missing_ok=True)
         if conversation.state_name:
             files.discard(self.folder / conversation.state_name)
         index.delete(conversation.id)
-
-    def _reconcile(self, index: Index) -> None:
-        names = [path.name for path in self.folder.iterdir()]
-        recorded = {match["id"] for name in names if (match := files.RECORD.fullmatch(name))}
-        indexed = {entry.conversation.id: entry for entry in index.newest_first()}
-        known = {id: entry.conversation for id, entry in indexed.items() if id in recorded}
-        for id in recorded:
-            is_current = id in known and self._listed(known[id]) == indexed[id]
-            if not is_current and (found := files.read_record(self.folder, id)):
-                known[id] = found[0]
-                index.put(self._listed(found[0]), found[1])
-        for name in names:
-            if _is_left_over(name, known):
-                files.discard(self.folder / name)
-        for id in indexed.keys() - recorded:
-            index.delete(id)
-
-
-def _is_left_over(name: str, known: dict[str, Conversation]) -> bool:
-    if partial := files.PARTIAL.fullmatch(name):
-        return not psutil.pid_exists(int(partial["pid"]))
-    if state := files.STATE.fullmatch(name):
-        return state["id"] not in known or known[state["id"]].state_name != name
-    return False

@@ -9,6 +9,7 @@ import httpx
 
 from tightfit.engine.process import Engine
 from tightfit.errors import BadInput, EngineError, TightfitError
+from tightfit.runtime.thinking import thinking_budget
 
 
 @dataclass(frozen=True)
@@ -21,22 +22,30 @@ class Piece:
 class Chat:
     engine: Engine
     context: int
+    max_tokens: int | None = None
     messages: list[dict[str, str]] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)  # of the last answer, from the engine
     finish_reason: str | None = None
 
     @property
     def is_full(self) -> bool:
+        return self._room <= 1
+
+    @property
+    def _room(self) -> int:
         counts = (self.timings.get(key, 0) for key in ("cache_n", "prompt_n", "predicted_n"))
-        return sum(counts) >= self.context - 1
+        return self.context - int(sum(counts))
 
     def ask(self, prompt: str) -> Generator[Piece]:
         """Stream the answer. The turn joins the history once any of it has arrived."""
         question = {"role": "user", "content": prompt}
         answer = {"role": "assistant", "content": ""}
         history = [*self.messages, question]
+        room = self._room if self.messages else self.context
+        budget = thinking_budget(min(self.max_tokens or room, room))
+        request = {"messages": history, "stream": True, "thinking_budget_tokens": budget}
         self.timings, self.finish_reason = {}, None
-        for event in self._events({"messages": history, "stream": True}):
+        for event in self._events(request):
             self.timings = event.get("timings", self.timings)
             for choice in event.get("choices", ()):
                 self.finish_reason = choice.get("finish_reason")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from tightfit.runtime.thinking import thinking_budget
 from tightfit.server.apis.call import Json
 from tightfit.server.responses import Refusal
 
@@ -11,7 +12,6 @@ EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), -1)
 _BUDGET = "thinking_budget_tokens"
 _BUDGETS = ("reasoning_budget_tokens", _BUDGET, "reasoning_budget")
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
-_AMPLE_ANSWER = 1024
 
 
 def in_engine_terms(request: Json) -> Json:
@@ -43,17 +43,16 @@ def in_engine_terms(request: Json) -> Json:
 
 
 def leaving_room(request: Json, context_left: int, default_limit: int | None) -> Json:
-    """Keep half of a short output for the answer, and a quarter of a long one."""
     arguments = request.get("chat_template_kwargs", None) or {}
     if _BUDGET in request or arguments.get("enable_thinking") is False:
         return request
     given = _first(*(request.get(name) for name in _LIMITS), default_limit)
     limit = min(given, context_left) if type(given) is int and given >= 0 else context_left
-    budget = limit - max(min(-(-limit // 2), _AMPLE_ANSWER), limit // 4)
+    budget = thinking_budget(limit)
     with suppress(KeyError, TypeError):
         if (for_effort := EFFORTS[arguments["reasoning_effort"]]) > 0:
             budget = min(budget, for_effort)
-    return request | {_BUDGET: max(budget, 1)}
+    return request | {_BUDGET: budget}
 
 
 def _first(*values: Any) -> Any:
