@@ -27,9 +27,9 @@ def client(server: Server, seed: int, deadline: float) -> int:
         )
         request = {"prompt": prompt, "n_predict": generator.choice((1, 8, 40)), "stream": True}
         with server.stream(request) as answer:
-            lines = islice(answer, generator.choice((2, None, None)))
-            if errors := [line for line in lines if '"error"' in line]:
-                raise RuntimeError(errors[0])
+            lines = list(islice(answer, generator.choice((2, None, None))))
+        if "event: error" in lines:
+            raise RuntimeError(lines[-2:])
         requests += 1
     return requests
 
