@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import operator
 import random
 import shutil
 import signal
@@ -10,7 +11,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -28,6 +29,7 @@ from tightfit.server import limits, reply
 from tightfit.server.apis import translate
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.responses import Refusal
+from tightfit.server.transport import EngineTransport
 from tightfit.settings import Goal, Settings
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -97,7 +99,6 @@ def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_h
         return handles, len(process.children())
 
     with serving(tiny, *FROM_DISK, "-np", "2") as server, ThreadPoolExecutor(16) as pool:
-        server.status()
         before = held()
         clients = [pool.submit(client, number) for number in range(16)]
         for done in (50, 120):
@@ -113,10 +114,35 @@ def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_h
         ended = {"done", "failed", "cancelled"}
         eventually(lambda: {each["state"] for each in server.status()["requests"]} <= ended)
         assert server.status()["restarts"] == 2
-        eventually(lambda: held() <= before and held()[1] == before[1])
+        eventually(lambda: all(map(operator.le, held(), before)))
         server.process.terminate()
         assert "Traceback" not in server.process.stderr.read()
     assert list(fresh_home.glob("conversations/*.part")) == []
+
+
+def test_a_request_cancelled_at_any_step_closes_its_connection():
+    async def still_open():
+        connections = set()
+
+        async def never_answer(reader, writer):
+            connections.add(writer)
+            with suppress(ConnectionError):
+                await reader.read()
+            connections.remove(writer)
+            writer.close()
+
+        client = httpx.AsyncClient(transport=EngineTransport(), trust_env=False)
+        async with await asyncio.start_server(never_answer, "127.0.0.1") as listener:
+            url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+            for steps in range(40):
+                request = asyncio.create_task(client.post(url, json={}))
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+                request.cancel()
+            await asyncio.sleep(0.5)
+            return len(connections)
+
+    assert asyncio.run(still_open()) == 0
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

@@ -13,6 +13,7 @@ from tightfit.conversations.store import Store
 from tightfit.conversations.transfer import Transfer
 from tightfit.runtime.launch import Running
 from tightfit.server.routes import DESCRIPTIONS
+from tightfit.server.transport import EngineTransport
 
 
 class Session:
@@ -22,11 +23,8 @@ class Session:
         self.client = httpx.AsyncClient(
             base_url=self.engine.url,
             headers={**self.engine.headers, "accept-encoding": "identity"},
-            timeout=None,  # a long prompt takes many minutes
-            # The engine gives each open connection a thread, and closes idle ones under us.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            transport=EngineTransport(),
             trust_env=False,
-            verify=False,  # plain HTTP on loopback: skip loading the certificates
         )
         with self.engine.client() as client:
             self.descriptions = {path: client.get(path).content for path in DESCRIPTIONS}
