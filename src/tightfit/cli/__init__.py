@@ -10,7 +10,14 @@ import click
 
 from tightfit.errors import TightfitError
 
-COMMANDS = ("run", "serve", "plan", "pull", "engine", "conversations")
+COMMANDS = (
+    "run",
+    "serve",
+    "plan",
+    "pull",
+    "engine",
+    "conversations",
+)
 
 
 class _Commands(click.Group):

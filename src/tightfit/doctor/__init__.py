@@ -1,0 +1,1 @@
+"""From launch scripts, logs and this machine to findings."""

@@ -1,0 +1,1 @@
+"""Workloads, their measurement, and the records of it."""

@@ -1,0 +1,1 @@
+"""Search for the fastest settings by trials, and remember them."""
