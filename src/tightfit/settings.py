@@ -268,3 +268,4 @@ class Goal:
     vram: int | None = None
     pager: bool = True
     ceilings: Mapping[str, int] = field(default_factory=dict)  # by device, after it ran out
+    vram_margin: int | None = None  # instead of the planner's; negative to go past its estimate

@@ -66,12 +66,17 @@ class Engine:
         self._cleanup.callback(job.close)
         self._cleanup.enter_context(hot_set.kept_up_to_date(job))
 
-    def start(self, command: Command, until: Callable[[], bool] | None = None) -> None:
+    def start(
+        self,
+        command: Command,
+        until: Callable[[], bool] | None = None,
+        cancelled: Callable[[], bool] | None = None,
+    ) -> None:
         """Return once the engine can generate, or `until` holds. Else leave no process behind."""
         try:
             self._spawn(command)
             with self.client() as client:
-                self._wait(until or (lambda: _healthy(client)))
+                self._wait(until or (lambda: _healthy(client)), cancelled)
         except BaseException:
             self.stop()
             raise
@@ -128,8 +133,10 @@ class Engine:
                 if self._echo and line is not None:
                     self._echo(line)
 
-    def _wait(self, ready: Callable[[], bool]) -> None:
+    def _wait(self, ready: Callable[[], bool], cancelled: Callable[[], bool] | None) -> None:
         while not ready():
+            if cancelled and cancelled():
+                raise EngineFailure("hung", "The engine was stopped before it had started.")
             if not self.alive:
                 failure = self.failure()
                 if not ready():  # the rest of its log may have been all that was wanted

@@ -41,7 +41,8 @@ def ram_capacity(machine: Machine, goal: Goal) -> int:
 
 def vram_capacities(machine: Machine, goal: Goal) -> tuple[int, ...]:
     """The ceiling is for all cards together. It goes to as few as it can, the freest first."""
-    sizes = [max(gpu.vram - gpu.vram_used - _VRAM_MARGIN, 0) for gpu in machine.gpus]
+    margin = _VRAM_MARGIN if goal.vram_margin is None else goal.vram_margin
+    sizes = [max(gpu.vram - gpu.vram_used - margin, 0) for gpu in machine.gpus]
     local = [index for index, gpu in enumerate(machine.gpus) if not gpu.remote]
     left = sum(sizes) if goal.vram is None else goal.vram
     for rank, index in enumerate(sorted(local, key=lambda index: -sizes[index])):

@@ -17,7 +17,8 @@ from tightfit.pager.weights import divide, preload
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import Rig
-from tightfit.runtime.recovery import NO_ROTATION, Attempt, recover
+from tightfit.runtime import recovery
+from tightfit.runtime.recovery import NO_ROTATION, Attempt
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
 
@@ -49,8 +50,14 @@ def launch(
     listener: Listener | None = None,
     alias: str | None = None,
     state_folder: Path | None = None,
+    *,
+    recover: bool = True,
+    cancelled: Callable[[], bool] | None = None,
 ) -> Running:
-    """The caller stops the result's engine; it also dies with this process."""
+    """The caller stops the result's engine; it also dies with this process.
+
+    Without `recover` the first failure is raised. `cancelled` is polled while an engine starts.
+    """
     listener, alias = listener or Listener(), alias or survey.model.name
     attempt, announced = Attempt(survey, goal, survey.plan(goal)), None
     while True:  # recover() gives up after a bounded number of tries
@@ -61,10 +68,12 @@ def launch(
             listener.planned(announced := plan)
         engine = Engine(listener.engine_log)
         try:
-            _start(engine, attempt, alias, state_folder)
+            _start(engine, attempt, alias, state_folder, cancelled)
         except EngineFailure as failure:
             engine.stop()
-            attempt = recover(attempt, failure, list(engine.log), listener.notice)
+            if not recover:
+                raise
+            attempt = recovery.recover(attempt, failure, list(engine.log), listener.notice)
         except BaseException:
             engine.stop()
             raise
@@ -76,7 +85,13 @@ def launch(
             )
 
 
-def _start(engine: Engine, attempt: Attempt, alias: str, state_folder: Path | None) -> None:
+def _start(
+    engine: Engine,
+    attempt: Attempt,
+    alias: str,
+    state_folder: Path | None,
+    cancelled: Callable[[], bool] | None,
+) -> None:
     survey, plan = attempt.survey, attempt.plan
     model, settings = survey.model, plan.settings
     command = survey.driver.command(
@@ -85,7 +100,7 @@ def _start(engine: Engine, attempt: Attempt, alias: str, state_folder: Path | No
     environment = {**command.environment, **attempt.environment}
     if settings.paged:
         environment |= _hand_over_job(engine, model, plan).environment
-    engine.start(replace(command, environment=environment))
+    engine.start(replace(command, environment=environment), cancelled=cancelled)
     if engine.pager and not engine.pager.attached:
         evidence = "tightfit: the pager cannot attach: the engine did not load its library"
         raise EngineFailure("pager-unavailable", evidence, evidence)
