@@ -104,7 +104,7 @@ def test_a_mistyped_path_is_missing_and_the_hub_is_not_asked(hub, spec):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize(("spec", "message"), [("m/q.ninfer", "not supported yet"), ("", "empty")])
+@pytest.mark.parametrize(("spec", "message"), [("m/q.ninfer", "is missing"), ("", "empty")])
 def test_other_refusals(spec, message):
     with pytest.raises(BadInput, match=message):
         locate(spec)

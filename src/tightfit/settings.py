@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from tightfit import parsers
 from tightfit.units import MiB, parse_size, parse_tokens
 
+Family = Literal["llama.cpp", "ninfer"]  # of engines, and of the files that they run
+NINFER_ONLY = ("vision_tokens", "cuda_graphs", "host_embeddings")
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SPEC_TYPES = (
     *("none", "draft-mtp"),
@@ -145,6 +147,22 @@ class Settings:
     )
     draft_tokens: int = _setting(
         0, "--spec-draft-n-max", "Tokens that MTP drafts at a time.", parsers.whole(0, 64)
+    )
+    vision_tokens: int | None = _setting(
+        None,
+        "--vision-tokens",
+        "NInfer: the most tokens of pictures in a prompt; 0 turns vision off.",
+        parsers.whole(0, 32_768),
+    )
+    cuda_graphs: bool = _setting(
+        True,
+        "--cuda-graphs / --no-cuda-graph --no-cuda-graphs",
+        "NInfer: decode with CUDA graphs.",
+    )
+    host_embeddings: bool = _setting(
+        False,
+        "--embedding-host --host-embeddings / --no-host-embeddings",
+        "NInfer: keep the token embeddings in RAM.",
     )
 
     rope_scaling: str | None = _setting(

@@ -9,13 +9,12 @@ import click
 
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Request, model_options
-from tightfit.engine.flags import Flag
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
 from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
 from tightfit.report.scripts import WRITERS, write_script
 from tightfit.runtime.check import check as check_plan
-from tightfit.runtime.emit import plain_command
+from tightfit.runtime.emit import check_form, door_flags, plain_command
 from tightfit.runtime.survey import plan_elsewhere, survey
 
 
@@ -23,7 +22,7 @@ from tightfit.runtime.survey import plan_elsewhere, survey
 @click.command(cls=ModelCommand)
 @click.option("--machine", type=Path, metavar="FILE", help="Plan for the machine in a TOML file.")
 @click.option("--check", is_flag=True, help="Compare with the engine's own projection.")
-@click.option("--emit", type=click.Choice(list(WRITERS)), help="Write it for plain llama-server.")
+@click.option("--emit", type=click.Choice(list(WRITERS)), help="Write it for the engine alone.")
 def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **shared: Any) -> None:
     """Show what would go where, without loading or downloading anything."""
     if emit and (as_json or check):
@@ -32,6 +31,8 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         raise BadInput("--check asks this machine's engine. Leave out --machine.")
     request = Request.of(shared)
     model, goal, setup = request.open_model(download=False), request.goal, request.setup
+    if emit:
+        check_form(model, emit)
     comparisons = []
     if machine:
         planned = plan_elsewhere(model, goal, setup, machine.expanduser())
@@ -51,10 +52,7 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         )
     elif planned.fits:
         program, flags = plain_command(model, planned, setup, here=not machine)
-        door = {name: shared[name] for name in ("host", "port", "api_key", "alias")}
-        flags += [
-            Flag(f"--{name.replace('_', '-')}", str(v)) for name, v in door.items() if v is not None
-        ]
+        flags += door_flags(planned, shared)
         click.echo("\n".join(plan_lines(model.name, planned)), err=True)
         if planned.settings.paged:
             click.echo("Plain llama-server has no pager: the OS will page, and slowly.", err=True)

@@ -12,6 +12,7 @@ from tightfit.conversations.tokens import Tokens, as_tokens, common_prefix
 
 FEWEST_TOKENS = 64  # fewer are computed about as fast as a state is written and read
 _TITLE_CHARACTERS = 100
+_WORTH_COUNTING = 1024  # characters
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ async def chat_prompt(engine: httpx.AsyncClient, request: dict[str, Any]) -> Pro
     is_short = not request.get("tools") and sum(len(_text(m)) for m in messages) < FEWEST_TOKENS
     tokens = None if is_short else await _chat_tokens(engine, chat)
     return Prompt(title_of(request), tokens, has_media, _wants_cache(request), chat)
+
+
+async def rough_length(engine: httpx.AsyncClient, request: dict[str, Any]) -> int:
+    """From an engine that shows no tokens. It counts the text, without the template or pictures."""
+    tools = [json.dumps(request["tools"], ensure_ascii=False)] if request.get("tools") else []
+    text = "\n".join([*map(_text, request["messages"]), *tools])
+    if len(text) < _WORTH_COUNTING:
+        return 0
+    question = {"model": "any", "messages": [{"role": "user", "content": text}]}
+    response = await engine.post("/v1/messages/count_tokens", json=question)
+    return int(response.json()["input_tokens"]) if response.is_success else 0
 
 
 async def raw_prompt(engine: httpx.AsyncClient, request: dict[str, Any]) -> Prompt:

@@ -1,7 +1,6 @@
 """Move a slot's state between the engine and a file."""
 
 import asyncio
-import os
 from collections.abc import Coroutine
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from tightfit.conversations.slots import Unsaved
 from tightfit.conversations.state_file import MEDIA, checksum, read_contents
 from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import Tokens, common_prefix
+from tightfit.model.disk import sync
 from tightfit.model.shape import shape_of
 from tightfit.plan.caches import checkpoint_bytes
 from tightfit.runtime.launch import Running
@@ -61,7 +61,7 @@ class Transfer:
         try:
             state = replace(saved.conversation.state, checksum=checksum(partial))
             with partial.open("ab") as file:
-                os.fsync(file.fileno())
+                sync(file)
             self.store.add(replace(saved.conversation, state=state), saved.tokens, partial)
         finally:
             files.discard(partial)

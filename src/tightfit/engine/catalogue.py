@@ -9,8 +9,15 @@ from tightfit.engine.driver import Description, Driver
 from tightfit.engine.embedded import EmbeddedDriver
 from tightfit.engine.install import installed
 from tightfit.engine.llama_server import LlamaServerDriver
+from tightfit.engine.ninfer.driver import PROGRAM, NinferDriver, how_to_get_it, not_for_llama_cpp
 from tightfit.errors import BadInput, TightfitError
 from tightfit.machine.devices import usable_gpus
+
+# Where an engine lies in a folder that is named: that of the program, or of its source or build.
+_IN_A_FOLDER = (
+    *("llama-server", "bin/llama-server"),
+    *(PROGRAM, f"apps/{PROGRAM}", f"build/apps/{PROGRAM}"),
+)
 
 
 def all_drivers() -> Iterator[Driver]:
@@ -21,29 +28,50 @@ def all_drivers() -> Iterator[Driver]:
     yield EmbeddedDriver()
     if on_path := shutil.which("llama-server"):
         yield LlamaServerDriver("llama-server", Path(on_path).absolute())
+    if on_path := shutil.which(PROGRAM):
+        yield NinferDriver(PROGRAM, Path(on_path).absolute())
 
 
 def named_driver(name: str) -> Driver:
-    """One that `tightfit engine` lists, or the path of a llama-server or of its folder."""
+    """One that `tightfit engine` lists, or the path of a server or of its folder."""
     if name == "embedded":
         return EmbeddedDriver()
     if known := next((driver for driver in all_drivers() if driver.name == name), None):
         return known
     path = Path(name).expanduser().absolute()
-    places = [path / "llama-server", path / "bin" / "llama-server"] if path.is_dir() else [path]
+    places = [path / place for place in _IN_A_FOLDER] if path.is_dir() else [path]
     for place in places:
         if found := shutil.which(str(place)) or shutil.which(f"{place}.exe"):
-            return LlamaServerDriver(found, Path(found))
+            return (NinferDriver if _is_ninfer(place) else LlamaServerDriver)(found, Path(found))
+    if _is_ninfer(path) and not path.is_file():
+        raise how_to_get_it(f"--engine {name} is no {PROGRAM} that exists.")
     problem = "is not executable" if path.is_file() else "is no llama-server that exists"
     raise BadInput(
         f"--engine {name} {problem}. Give the path of one, or a name from `tightfit engine`."
     )
 
 
+def choose_ninfer(name: str | None) -> tuple[Driver, Description]:
+    """The named one, else that on the PATH."""
+    if not (name or shutil.which(PROGRAM)):
+        raise how_to_get_it(f"A .ninfer file needs {PROGRAM}, and there is none on your PATH.")
+    named = named_driver(name or PROGRAM)
+    if isinstance(named, EmbeddedDriver) or not named.path:
+        raise not_for_llama_cpp(named.name)
+    driver = NinferDriver(named.name, named.path)  # a wrapper may have any name
+    return driver, driver.describe()
+
+
 def choose_driver(name: str | None, rpc: Sequence[str] = ()) -> tuple[Driver, Description]:
-    """Unless one is named: the first that has a GPU, else the first that takes the pager."""
+    """A llama.cpp. Unless one is named: the first with a GPU, else the first with the pager."""
+    offered = [named_driver(name)] if name else all_drivers()
+    if not (drivers := [driver for driver in offered if driver.family == "llama.cpp"]):
+        raise BadInput(
+            f"--engine {name} is NInfer, which runs only .ninfer files. "
+            "Name one, or leave out --engine to run this model on llama.cpp."
+        )
     working = []
-    for driver in [named_driver(name)] if name else all_drivers():
+    for driver in drivers:
         tolerated = () if name or rpc or driver.name == "embedded" else (TightfitError,)
         with suppress(*tolerated):  # `tightfit engine` says what is wrong with it
             description = driver.describe(rpc)
@@ -60,3 +88,7 @@ def choose_driver(name: str | None, rpc: Sequence[str] = ()) -> tuple[Driver, De
     return min(
         working, key=lambda pair: (bool(pair[1].capabilities.no_pager), pair[0].name != "embedded")
     )
+
+
+def _is_ninfer(program: Path) -> bool:
+    return "ninfer" in program.name.lower()

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from tightfit.engine.api import Api
 from tightfit.engine.command import Command
 from tightfit.machine.machine import Gpu
 from tightfit.model.model import Model
 from tightfit.plan.plan import Capabilities, Plan
+from tightfit.settings import Family, Settings
 
 HOST = "127.0.0.1"  # where every engine listens
 
@@ -30,6 +32,7 @@ class Launch:
     rpc: tuple[str, ...] = ()
     projecting: bool = False  # have it log its own projection of its memory first
     state_folder: Path | None = None  # where it may save and restore its slots
+    request_log: Path | None = None
 
     @property
     def paged(self) -> bool:
@@ -37,6 +40,8 @@ class Launch:
 
 
 class Driver(Protocol):
+    family: Family
+
     @property
     def name(self) -> str: ...
 
@@ -45,5 +50,8 @@ class Driver(Protocol):
 
     def describe(self, rpc: Sequence[str] = ()) -> Description:
         """Ask the engine, which also measures its devices' free memory anew."""
+
+    def api(self, alias: str, settings: Settings) -> Api:
+        """For one launch."""
 
     def command(self, launch: Launch) -> Command: ...

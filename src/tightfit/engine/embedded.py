@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tightfit.engine.api import Api
 from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.failures import diagnose
@@ -15,7 +16,7 @@ from tightfit.machine.machine import Gpu
 from tightfit.model.quants import QUANTS
 from tightfit.pager.attach import library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.settings import spell
+from tightfit.settings import Family, Settings, spell
 from tightfit.text import read_text
 from tightfit.units import MiB
 
@@ -64,6 +65,8 @@ _ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
 
 class EmbeddedDriver:
+    family: Family = "llama.cpp"
+
     def __init__(
         self,
         name: str = "embedded",
@@ -83,6 +86,9 @@ class EmbeddedDriver:
         capabilities = Capabilities(hidden or library_obstacle(), gpu_expert_cache=True)
         devices = tuple(Gpu(**device) for device in answer["devices"])
         return Description(f"xllamacpp {answer['version']}", capabilities, devices)
+
+    def api(self, alias: str, settings: Settings) -> Api:
+        return Api()
 
     def command(self, launch: Launch) -> Command:
         door = {"hostnames": [HOST], "port": launch.port, "api_keys": [launch.key]}

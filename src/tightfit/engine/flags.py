@@ -7,7 +7,7 @@ from tightfit.errors import BadInput
 from tightfit.model.model import Model
 from tightfit.plan.layout import FFN_PATTERN, MOE_PATTERN
 from tightfit.plan.plan import Plan
-from tightfit.settings import KNOBS, Settings, spell
+from tightfit.settings import KNOBS, NINFER_ONLY, Settings, spell
 
 # Always given, since llama-server's own defaults differ from ours or are chosen as it starts.
 _ALWAYS = ("slots", "kv_k", "kv_v", "threads", "batch", "ubatch")
@@ -67,7 +67,7 @@ def server_flags(
     ]
     if overrides := all_overrides(settings, *lacking):
         flags.append(Flag("--override-tensor", spell("tensor_overrides", overrides)))
-    skipped = {*_SPELLED_ELSEWHERE, *lacking, *(() if gpus else _GPU_ONLY)}
+    skipped = {*_SPELLED_ELSEWHERE, *NINFER_ONLY, *lacking, *(() if gpus else _GPU_ONLY)}
     for name in KNOBS:
         if name not in skipped:
             flags += _knob(name, settings, dialect)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
+from tightfit.engine.api import Api
 from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.failures import diagnose
@@ -14,6 +15,7 @@ from tightfit.errors import BadInput, EngineError
 from tightfit.machine.machine import Gpu
 from tightfit.pager.attach import LIBRARY, library_obstacle
 from tightfit.plan.plan import LEAN_BUILD, Capabilities
+from tightfit.settings import Family, Settings
 from tightfit.units import MiB
 
 _FLAG_COLUMN = re.compile(r"^(?:--?[a-zA-Z][\w-]*,?\s+)+", re.M)
@@ -24,6 +26,8 @@ _BUILD = re.compile(r"(?:^|build )(\d{4,6})\b")  # a build from a source archive
 
 
 class LlamaServerDriver:
+    family: Family = "llama.cpp"
+
     def __init__(self, name: str, path: Path, environment: Mapping[str, str] | None = None) -> None:
         self.name, self.path = name, path
         self._environment = environment or {}
@@ -57,6 +61,9 @@ class LlamaServerDriver:
                     "build: `ggml-rpc-server -H ADDRESS -p PORT`."
                 )
         return Description(f"llama-server {stated}", capabilities, devices)
+
+    def api(self, alias: str, settings: Settings) -> Api:
+        return Api()
 
     def command(self, launch: Launch) -> Command:
         dialect = self.dialect

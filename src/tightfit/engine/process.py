@@ -11,11 +11,13 @@ from typing import IO, Self
 
 import httpx
 
+from tightfit.engine.api import Api
 from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST
-from tightfit.engine.failures import EngineFailure, diagnose
+from tightfit.engine.failures import EngineFailure
 from tightfit.engine.lifeline import spawn_tied
 from tightfit.engine.log import Log
+from tightfit.engine.ninfer.request_log import RequestLog
 from tightfit.pager.hot_set import HotSet
 from tightfit.pager.job import PagerJob
 
@@ -23,7 +25,8 @@ _POLL_SECONDS = 0.02
 
 
 class Engine:
-    def __init__(self, echo: Callable[[str], None] | None = None) -> None:
+    def __init__(self, echo: Callable[[str], None] | None = None, api: Api | None = None) -> None:
+        self.api = api or Api()
         self.port = _free_port()
         self.key = secrets.token_urlsafe(32)
         self.pager: PagerJob | None = None
@@ -32,6 +35,9 @@ class Engine:
         self._echo = echo
         self._killed_by_us = False
         self._cleanup = ExitStack()
+        self.request_log: RequestLog | None = self.api.request_log
+        if self.request_log:
+            self._cleanup.callback(self.request_log.close)
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +101,7 @@ class Engine:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(timeout=2)
         self._log_reader.join(timeout=2)
-        return diagnose(list(self.log), self._child.returncode)
+        return self.api.diagnose(list(self.log), self._child.returncode)
 
     def explain(self, message: str) -> str:
         """The engine reports every failed graph with the same two words. The pager knows more."""
@@ -104,7 +110,7 @@ class Engine:
                 f"The pager could not supply an expert: {cause}. "
                 "Check the model's file and its disk, then send the request again."
             )
-        return message
+        return self.api.explain(message)
 
     def _spawn(self, command: Command) -> None:
         try:
@@ -145,8 +151,8 @@ class Engine:
 
 
 def _healthy(client: httpx.Client) -> bool:
-    try:
-        return client.get("/health", timeout=5).status_code == 200
+    try:  # NInfer accepts connections while it loads, and answers none
+        return client.get("/health", timeout=1).status_code == 200
     except httpx.TransportError:
         return False
 

@@ -6,7 +6,8 @@ This one steps over long arrays and keeps only their length.
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -58,11 +59,17 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    with opened(path) as file:
+        return parse_header(file, path.stat().st_size, str(path))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
     try:
         if path.exists() and not path.is_file():  # opening a pipe would block
             raise BadInput(f"{path} is not a regular file. Name a .gguf file.")
         with path.open("rb") as file:
-            return parse_header(file, path.stat().st_size, str(path))
+            yield file
     except OSError as error:
         raise BadInput(
             f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
@@ -116,7 +123,7 @@ class _Reader:
         self._data += self._stream.read(64)
         if not self._data.startswith(MAGIC):
             raise BadInput(
-                f"{self._name} is not a GGUF file: {_describe_foreign(bytes(self._data))}. "
+                f"{self._name} is not a GGUF file: {describe_foreign(bytes(self._data))}. "
                 "Name a .gguf file, a folder that holds one, or org/repo on Hugging Face."
             )
         _, version = self._unpack("4sI")
@@ -200,13 +207,15 @@ class _Reader:
             self._data += more
 
 
-def _describe_foreign(start: bytes) -> str:
+def describe_foreign(start: bytes) -> str:
     if not start:
         return "it is empty"
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, and `git lfs pull` fetches the real file"
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "it is a web page, saved in place of the download"
+    if start.startswith(b"NINFER"):
+        return "it is NInfer's, and its name must end in .ninfer"
     if start[8:10] == b'{"':
         return "it holds safetensors weights"
     return f"it starts with {start[:4]!r}"

@@ -1,7 +1,10 @@
 """Turn the MODEL argument into a model whose files are on this machine."""
 
+from pathlib import Path
+
 from tightfit.model.folder import open_folder
 from tightfit.model.model import Model, load_model
+from tightfit.model.ninfer import is_ninfer, load_ninfer
 from tightfit.model.progress import SILENT, Progress
 from tightfit.model.spec import HubSpec, parse_spec
 from tightfit.model.store import Shelf
@@ -17,7 +20,7 @@ def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> 
     if not isinstance(source, HubSpec):
         if source.is_dir():
             return open_folder(source, progress, convert=download)
-        return load_model(source)
+        return open_file(source)
     shelf = Shelf.of_repo(source.repo)
     if entry := shelf.find(source.quant):
         return shelf.open(entry)
@@ -25,3 +28,7 @@ def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> 
     from tightfit.model.hub.fetch import fetch, preview
 
     return shelf.open(fetch(source, shelf, progress)) if download else preview(source, shelf)
+
+
+def open_file(path: Path, projector: Path | None = None) -> Model:
+    return load_ninfer(path) if is_ninfer(path.name) else load_model(path, projector)

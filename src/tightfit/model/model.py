@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 from tightfit.errors import BadInput
 from tightfit.model.header import Header, Tensor, Value, read_header
+from tightfit.settings import Family
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.I)
 _EXPERT_WEIGHTS = re.compile(r"blk\.\d+\.ffn_(gate|up|down|gate_up)_(ch)?exps\.weight")
@@ -26,6 +28,7 @@ class File:
 
 @dataclass(frozen=True)
 class Model:
+    family: ClassVar[Family] = "llama.cpp"
     name: str
     shards: tuple[File, ...]
     projector: File | None = None

@@ -12,7 +12,9 @@ _REPOSITORY = re.compile(
 )
 _NO_REPOSITORY = re.compile(r"--|\.\.|\.git$")
 _FILE_ENDINGS = (".gguf", ".ninfer", ".safetensors", ".bin")
-_WAYS = "Name a .gguf file, a folder that holds one, or org/repo[:QUANT] on Hugging Face."
+_WAYS = (
+    "Name a .gguf or .ninfer file, a folder that holds one, or org/repo[:QUANT] on Hugging Face."
+)
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,9 @@ def parse_spec(text: str) -> Path | HubSpec:
         raise BadInput(f"MODEL is empty. {_WAYS}")
     try:
         path = Path(text).expanduser()
-        exists, is_folder = path.exists(), path.is_dir()
+        exists = path.exists()
     except (OSError, RuntimeError):  # too long or illegal as a path, or an unknown ~user
-        path, exists, is_folder = Path(text), False, False
-    if text.lower().endswith(".ninfer") and not is_folder:
-        raise BadInput(
-            f"{text} is for the NInfer engine, which is not supported yet. "
-            "Name a GGUF file of this model."
-        )
+        path, exists = Path(text), False
     if exists:
         return path
     match = _REPOSITORY.fullmatch(text)

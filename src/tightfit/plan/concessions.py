@@ -79,7 +79,9 @@ def list_concessions(placer: Placer, chosen: Settings, wished: Settings) -> Iter
     if chosen.context < wished.context:
         message = f"The context is {chosen.context:,} tokens instead of {wished.context:,}."
         longer = placer.budget(replace(chosen, context=wished.context))
-        yield Concession("context", message, *_larger(longer.vram_shortfall, longer.ram_shortfall))
+        yield Concession(
+            "context", message, *larger_need(longer.vram_shortfall, longer.ram_shortfall)
+        )
 
 
 def _room_for(placer: Placer, chosen: Settings, change: Mapping[str, Any]) -> tuple[str, int]:
@@ -87,8 +89,8 @@ def _room_for(placer: Placer, chosen: Settings, change: Mapping[str, Any]) -> tu
     before = placer.budget(chosen)
     after = budget_for(placer.rig, replace(placer.place(chosen), **change))
     to_disk = after.experts_on_disk - before.experts_on_disk
-    return _larger(after.vram_shortfall, after.ram_shortfall + to_disk)
+    return larger_need(after.vram_shortfall, after.ram_shortfall + to_disk)
 
 
-def _larger(vram: int, ram: int) -> tuple[str, int]:
+def larger_need(vram: int, ram: int) -> tuple[str, int]:
     return ("vram", vram) if vram > ram else ("ram", ram)

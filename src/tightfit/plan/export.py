@@ -21,4 +21,6 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "notices": list(plan.notices),
         "problem": plan.problem,
         "nearest": list(plan.nearest),
+        "family": plan.family,
+        "reservation": plan.budget.reservation,
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from tightfit.machine.machine import Gpu, Machine
-from tightfit.settings import Settings
+from tightfit.settings import Family, Settings
 
 RAM = "RAM"  # its name among the devices
 # From this build on, llama.cpp reserves logits only for the tokens that need them, builds the mask
@@ -23,6 +23,7 @@ class Capabilities:
     skips_unused_mtp: bool = True
     gpu_expert_cache: bool = False
     rpc: bool = False
+    family: Family = "llama.cpp"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Budget:
     gpus: tuple[Tier, ...] = ()
     experts_on_disk: int = 0
     measured: bool = False  # the caches and buffers are those of an earlier load
+    reservation: int | None = None  # the VRAM that NInfer sets aside after its weights
 
     @property
     def ram_shortfall(self) -> int:
@@ -109,6 +111,7 @@ class Plan:
     longest_context: int = 0  # with every concession, up to the trained one
     problem: str | None = None  # why it does not fit, and the way out
     nearest: tuple[Mapping[str, Any], ...] = field(default=())  # changes to pins that would fit
+    family: Family = "llama.cpp"
 
     @property
     def fits(self) -> bool:

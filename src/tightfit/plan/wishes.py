@@ -1,6 +1,7 @@
 """The settings that a goal would get on a machine with memory to spare."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tightfit.errors import BadInput
@@ -9,7 +10,7 @@ from tightfit.model.shape import Shape
 from tightfit.plan.caches import CELL_STEP, block_values
 from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import Goal, Settings
+from tightfit.settings import KNOBS, NINFER_ONLY, Goal, Settings
 from tightfit.units import MiB, format_size, round_up
 
 _DRAFT_TOKENS = 2
@@ -22,6 +23,7 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
     if shape.draft_layers and engine.mtp:
         defaults = replace(defaults, spec_type="draft-mtp")
     settings = replace(defaults, **goal.pinned)
+    refuse_changes(settings, defaults, NINFER_ONLY, "llama.cpp")
     _check_devices(settings, machine)
     for decide in (_context, _rope, _cache_types, _drafts, _gpu_expert_cache, _pager):
         settings = decide(shape, settings, goal)
@@ -36,7 +38,35 @@ def pinned_names(goal: Goal) -> set[str]:
         names |= {"kv_k", "kv_v"}
     if names & {"spec_type", "draft_tokens"}:
         names |= {"spec_type", "draft_tokens"}
+    if names & {"vision", "vision_tokens"}:
+        names |= {"vision", "vision_tokens"}
     return names
+
+
+def refuse_changes(settings: Settings, fixed: Settings, names: Iterable[str], engine: str) -> None:
+    """For the knobs that an engine lacks."""
+    changed = (name for name in names if getattr(settings, name) != getattr(fixed, name))
+    flags = [
+        (KNOBS[name].off_flags if getattr(settings, name) is False else KNOBS[name].flags)[-1]
+        for name in changed
+    ]
+    if flags:
+        raise BadInput(
+            f"This model runs on {engine}, which has no {' and no '.join(flags)}. "
+            f"Leave {'it' if len(flags) == 1 else 'them'} out."
+        )
+
+
+def asked_context(settings: Settings, goal: Goal, trained: int) -> int:
+    """For each conversation, before any padding."""
+    if goal.total_context is None:
+        return settings.context if "context" in goal.pinned else min(settings.context, trained)
+    if "context" in goal.pinned:
+        raise BadInput(
+            "--context is for each conversation and -c for all slots together. Give only one."
+        )
+    total = round_up(goal.total_context or trained, CELL_STEP)
+    return max(total // (1 if settings.kv_unified else settings.slots), 1)
 
 
 def cache_type_obstacle(shape: Shape, settings: Settings) -> str | None:
@@ -69,17 +99,7 @@ def _check_devices(settings: Settings, machine: Machine) -> None:
 
 
 def _context(shape: Shape, settings: Settings, goal: Goal) -> Settings:
-    if goal.total_context is not None:
-        if "context" in goal.pinned:
-            raise BadInput(
-                "--context is for each conversation and -c for all slots together. Give only one."
-            )
-        total = round_up(goal.total_context or shape.trained_context, CELL_STEP)
-        context = max(total // (1 if settings.kv_unified else settings.slots), 1)
-    elif "context" in goal.pinned:
-        context = settings.context
-    else:
-        context = min(settings.context, shape.trained_context)
+    context = asked_context(settings, goal, shape.trained_context)
     padded = round_up(context, CELL_STEP)
     # Padding alone must not carry it past what the model was trained for.
     limit = shape.trained_context if context <= shape.trained_context else padded

@@ -32,7 +32,7 @@ def _described(description: Description) -> Iterator[str]:
         state = "integrated, not used" if is_integrated(gpu) else free
         yield f"  {gpu.device:<8} {gpu.name}, {state}"
     if not description.devices:
-        yield "  devices  CPU only"
+        yield f"  devices  {'CPU only' if can.family == 'llama.cpp' else 'no NVIDIA card found'}"
     features = {"MTP": can.mtp, "GPU expert cache": can.gpu_expert_cache, "RPC": can.rpc}
     yield f"  has      {', '.join(name for name, has in features.items() if has) or 'no extras'}"
     yield "  pager    " + (f"no: {can.no_pager}" if can.no_pager else "yes, checked at each start")

@@ -6,7 +6,7 @@ import click
 
 from tightfit.plan.plan import RAM, Plan, Tier
 from tightfit.runtime.check import Comparison
-from tightfit.settings import KNOBS, spell
+from tightfit.settings import KNOBS, Settings, spell
 from tightfit.units import MiB, format_size
 
 # A mark of its own for each part keeps the bar readable without colour.
@@ -53,6 +53,8 @@ def plan_page(name: str, plan: Plan) -> Iterator[str]:
         if plan.budget.measured
         else "Weights are summed from the file; the other sizes are estimates."
     )
+    if reserved := plan.budget.reservation:
+        yield f"NInfer reserves {reserved:,} bytes ({reserved / MiB:,.0f} MiB) after the weights."
     if plan.longest_context:
         yield f"Longest context that fits, with every concession: {plan.longest_context:,} tokens."
     if speed := plan.speed:
@@ -80,6 +82,8 @@ def _describe_settings(plan: Plan) -> str:
         words[0] += (
             f" {'shared by' if settings.kv_unified else 'in each of'} {settings.slots} slots"
         )
+    if plan.family == "ninfer":
+        return ", ".join([*words, *_ninfer_words(settings)])
     if plan.machine.gpus:
         names = ("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_overrides")
         chosen = {name: getattr(settings, name) for name in names}
@@ -95,6 +99,14 @@ def _describe_settings(plan: Plan) -> str:
         words.append(f"drafts by {settings.spec_type.removeprefix('draft-')}")
     words.append(f"pager {'on' if settings.paged else 'off'}")
     return ", ".join(words)
+
+
+def _ninfer_words(settings: Settings) -> Iterator[str]:
+    yield f"prefill chunk {settings.ubatch}"
+    yield f"{settings.draft_tokens or 'no'} MTP draft{'s' * (settings.draft_tokens != 1)}"
+    yield f"{settings.vision_tokens:,} vision tokens" if settings.vision else "no vision"
+    yield f"CUDA graphs {'on' if settings.cuda_graphs else 'off'}"
+    yield f"embeddings in {'RAM' if settings.host_embeddings else 'VRAM'}, on NInfer"
 
 
 def _remarks(plan: Plan) -> Iterator[str]:

@@ -9,6 +9,7 @@ import httpx
 
 from tightfit.engine.process import Engine
 from tightfit.errors import BadInput, EngineError, TightfitError
+from tightfit.runtime.events import EventSplitter
 from tightfit.runtime.thinking import thinking_budget
 
 
@@ -56,20 +57,22 @@ class Chat:
                         yield Piece(text, thinking=part != "content")
 
     def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        exchange, splitter = self.engine.api.exchange(request), EventSplitter()
         try:
             with (
                 self.engine.client() as client,
-                client.stream("POST", "/v1/chat/completions", json=request) as response,
+                client.stream("POST", "/v1/chat/completions", json=exchange.request) as response,
             ):
                 if response.is_error:
                     raise self._refusal(json.loads(response.read())["error"])
-                for data in _event_data(response):
-                    event = json.loads(data)
-                    if "error" in event:
-                        raise self._refusal(event["error"])
-                    yield event
+                for data in response.iter_bytes():
+                    for event in splitter.feed(data):
+                        if "error" in event:
+                            raise self._refusal(event["error"])
+                        yield from exchange.take(event)
         except httpx.TransportError as error:
             raise self.engine.failure() from error
+        yield from exchange.finish()
 
     def _refusal(self, error: dict[str, Any]) -> TightfitError:
         if error.get("type") == "exceed_context_size_error":
@@ -77,12 +80,9 @@ class Chat:
                 f"The conversation has {error['n_prompt_tokens']:,} tokens and the context holds "
                 f"{error['n_ctx']:,}. Shorten it, or start with a larger --context."
             )
+        if error.get("code") == "context_length_exceeded":
+            return BadInput(
+                f"The conversation does not fit in {self.context:,} tokens: {error['message']}. "
+                "Shorten it, or start with a larger --context."
+            )
         return EngineError(self.engine.explain(error["message"]))
-
-
-def _event_data(response: httpx.Response) -> Iterator[bytes]:
-    # Not iter_lines(), which also splits at separators such as U+2028 inside the model's text.
-    pending = b""
-    for chunk in response.iter_bytes():
-        *lines, pending = (pending + chunk).split(b"\n")
-        yield from (line[6:] for line in lines if line.startswith(b"data: {"))

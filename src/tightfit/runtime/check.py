@@ -28,6 +28,8 @@ class Comparison:
 def check(survey: Survey, plan: Plan) -> list[Comparison]:
     """The engine logs its projection before it loads anything, and is stopped right there."""
     model, gpus = survey.model, plan.machine.gpus
+    if plan.family != "llama.cpp":
+        raise BadInput("NInfer checks its memory itself at every start. Leave out --check.")
     if not model.path.exists():
         raise BadInput("--check needs the model's file. Fetch it with `tightfit pull` first.")
     with Engine() as engine:

@@ -31,7 +31,8 @@ def take_inventory(name: str | None = None) -> Inventory:
     else:
         entries = [_entry(driver) for driver in all_drivers()]
         default = choose_driver(None)[0].name if any(each.description for each in entries) else None
-    has_gpu = any(each.description and usable_gpus(each.description.devices) for each in entries)
+    for_gguf = [each.description for each in entries if each.driver.family == "llama.cpp"]
+    has_gpu = not for_gguf or any(each and usable_gpus(each.devices) for each in for_gguf)
     return Inventory(entries, default, () if has_gpu else nvidia_cards())
 
 

@@ -17,10 +17,12 @@ from tightfit.pager.weights import divide, preload
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import Rig
-from tightfit.runtime import recovery
+from tightfit.runtime import ninfer_recovery, recovery
 from tightfit.runtime.recovery import NO_ROTATION, Attempt
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
+
+_RECOVERIES = {"llama.cpp": recovery.recover, "ninfer": ninfer_recovery.recover}
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,14 @@ def launch(
             raise DoesNotFit("\n".join((plan.problem, *plan.notices)))
         if plan is not announced:
             listener.planned(announced := plan)
-        engine = Engine(listener.engine_log)
+        engine = Engine(listener.engine_log, survey.driver.api(alias, plan.settings))
         try:
             _start(engine, attempt, alias, state_folder, cancelled)
         except EngineFailure as failure:
             engine.stop()
             if not recover:
                 raise
-            attempt = recovery.recover(attempt, failure, list(engine.log), listener.notice)
+            attempt = _RECOVERIES[plan.family](attempt, failure, list(engine.log), listener.notice)
         except BaseException:
             engine.stop()
             raise
@@ -94,9 +96,9 @@ def _start(
 ) -> None:
     survey, plan = attempt.survey, attempt.plan
     model, settings = survey.model, plan.settings
-    command = survey.driver.command(
-        Launch(model, plan, alias, engine.port, engine.key, survey.setup.rpc, False, state_folder)
-    )
+    door, request_log = (alias, engine.port, engine.key), engine.request_log
+    files = state_folder, request_log.path if request_log else None
+    command = survey.driver.command(Launch(model, plan, *door, survey.setup.rpc, False, *files))
     environment = {**command.environment, **attempt.environment}
     if settings.paged:
         environment |= _hand_over_job(engine, model, plan).environment
@@ -104,8 +106,9 @@ def _start(
     if engine.pager and not engine.pager.attached:
         evidence = "tightfit: the pager cannot attach: the engine did not load its library"
         raise EngineFailure("pager-unavailable", evidence, evidence)
-    _check_context(engine, plan)
-    _keep_buffers(engine, survey, plan)
+    if plan.family == "llama.cpp":  # NInfer allocates what it was asked for, or does not start
+        _check_context(engine, plan)
+        _keep_buffers(engine, survey, plan)
 
 
 def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> PagerJob:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.errors import BadInput
-from tightfit.model.model import load_model
+from tightfit.model.locate import open_file
 from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.recovery import after_running_out
 from tightfit.runtime.survey import Survey, survey
@@ -30,7 +30,7 @@ def keeping(found: Survey, goal: Goal, earlier: Mapping[str, Any]) -> Goal | Non
 def relaunch(last: Running, goal: Goal, listener: Listener, state_folder: Path | None) -> Running:
     """The machine is measured and the model read again, since either may have changed."""
     projector = last.model.projector.path if last.model.projector else None
-    model = replace(load_model(last.model.path, projector), name=last.model.name)
+    model = replace(open_file(last.model.path, projector), name=last.model.name)
     found = survey(model, goal, last.survey.setup)
     settings = last.plan.settings
     earlier: dict[str, Any] = {"kv_k": settings.kv_k, "kv_v": settings.kv_v}

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tightfit.engine.catalogue import choose_driver
+from tightfit.engine.catalogue import choose_driver, choose_ninfer
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import BadInput
 from tightfit.machine.devices import is_integrated, usable_gpus
@@ -13,16 +13,22 @@ from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.model.model import Model
+from tightfit.model.ninfer import NinferModel
 from tightfit.model.shape import shape_of
+from tightfit.plan.ninfer import planner as ninfer_planner
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.plan.planner import make_plan
 from tightfit.runtime.measurements import Measurements
 from tightfit.settings import Goal
+from tightfit.units import MiB
 
 RPC_WARNING = (
     "RPC has no authentication or encryption: whoever can reach a worker can take it over. "
     "Keep the workers on a network that you trust, or behind an SSH tunnel."
 )
+# For NInfer where NVML does not answer, as in some containers. A failed start corrects it.
+_ASSUMED_CARD = Gpu("RTX 5080, assumed", 16_303 * MiB, 700 * MiB, compute_capability=(12, 0))
+_ASSUMPTION = "No NVIDIA driver reports a card, so this plan assumes an RTX 5080 with a desktop."
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,19 @@ class Survey:
         return replace(self, description=replace(self.description, capabilities=capabilities))
 
 
+@dataclass(frozen=True)
+class NinferSurvey(Survey):
+    model: NinferModel
+
+    def plan(self, goal: Goal) -> Plan:
+        plan = ninfer_planner.make_plan(self.model, self.machine, goal)
+        is_assumed = _ASSUMED_CARD in self.machine.gpus
+        return replace(plan, notices=(*plan.notices, *[_ASSUMPTION] * is_assumed))
+
+
 def survey(model: Model, goal: Goal, setup: Setup) -> Survey:
+    if isinstance(model, NinferModel):
+        return _survey_for_ninfer(model, goal, setup)
     cards = nvidia_cards()  # before the engine wakes them, and takes memory for that
     driver, description = choose_driver(setup.engine, setup.rpc)
     gpus = usable_gpus(description.devices, cards)
@@ -83,11 +101,23 @@ def survey(model: Model, goal: Goal, setup: Setup) -> Survey:
     return Survey(model, setup, driver, description, _allowed(probe(model.path, gpus), goal), idle)
 
 
+def _survey_for_ninfer(model: NinferModel, goal: Goal, setup: Setup) -> Survey:
+    if setup.rpc:
+        raise BadInput("This model runs on NInfer, which has no --rpc. Leave it out.")
+    driver, description = choose_ninfer(setup.engine)
+    machine = probe(model.path, description.devices or (_ASSUMED_CARD,))
+    return NinferSurvey(model, setup, driver, description, _allowed(machine, goal), ())
+
+
 def plan_elsewhere(model: Model, goal: Goal, setup: Setup, machine_file: Path) -> Plan:
     """For a current llama.cpp with the pager, unless an engine is named."""
     if setup.rpc:
         raise BadInput("--rpc adds to this machine. In a --machine file, list workers as [[gpu]].")
     machine = _allowed(read_machine(machine_file), goal)
+    if isinstance(model, NinferModel):
+        if setup.engine:
+            choose_ninfer(setup.engine)  # which refuses one that the plan would not suit
+        return ninfer_planner.make_plan(model, machine, goal)
     engine = choose_driver(setup.engine)[1].capabilities if setup.engine else Capabilities()
     return make_plan(shape_of(model), machine, goal, engine)
 

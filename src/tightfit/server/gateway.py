@@ -1,6 +1,7 @@
 """The gateway's ASGI application: which request goes where."""
 
 import asyncio
+import json
 from contextlib import nullcontext
 from functools import partial
 
@@ -14,13 +15,20 @@ from tightfit.server import metrics
 from tightfit.server.access import Access
 from tightfit.server.activity import Activity
 from tightfit.server.apis import GENERATING, translate
+from tightfit.server.apis.call import encode
 from tightfit.server.host import Host
 from tightfit.server.limits import Admission, parse_object
 from tightfit.server.page import PAGE_FILES, page_response
 from tightfit.server.relay import relay
 from tightfit.server.reply import Reply, exchange
 from tightfit.server.responses import Refusal, error_response
-from tightfit.server.routes import DESCRIPTIONS, HEALTH, TRANSCRIPTIONS, is_passed_through
+from tightfit.server.routes import (
+    DESCRIPTIONS,
+    HEALTH,
+    ONE_MODEL,
+    TRANSCRIPTIONS,
+    is_passed_through,
+)
 from tightfit.server.session import Session
 from tightfit.server.status import status
 from tightfit.server.turn import Turn
@@ -62,7 +70,8 @@ class Gateway:
                 return Response(text, headers={"content-type": metrics.CONTENT_TYPE})
             return JSONResponse(fields)
         is_health = method in ("GET", "HEAD") and path in HEALTH
-        if not is_health and not is_passed_through(method, path):
+        is_one_model = method == "GET" and path.startswith(ONE_MODEL)
+        if not (is_health or is_one_model or is_passed_through(method, path)):
             return error_response(404, f"tightfit does not serve {method} {path}.")
         if state == "loading":
             return error_response(503, "Loading model")
@@ -73,6 +82,14 @@ class Gateway:
         if is_health:
             return JSONResponse({"status": "ok"})
         # Front ends poll these, which must neither load an engine nor keep one loaded.
+        if is_one_model:
+            return _one_model(self.host.descriptions["/v1/models"], path.removeprefix(ONE_MODEL))
+        if self.host.last and not (api := self.host.last.engine.api).route(path):
+            return error_response(
+                404,
+                f"{api.name} has no {method} {path}. Use /v1/chat/completions, /v1/messages or "
+                "/v1/responses, or serve a GGUF file. The live page is at /tightfit.",
+            )
         if path in DESCRIPTIONS:
             return Response(self.host.descriptions[path], media_type="application/json")
         return None
@@ -89,11 +106,18 @@ class Gateway:
 
     async def _relay(self, request: Request, body: bytes, reply: Reply) -> None:
         transcribes = request.scope["path"] == TRANSCRIPTIONS
-        if request.method == "POST" and not transcribes:
-            parse_object(body)
+        fields = parse_object(body) if request.method == "POST" and not transcribes else None
 
         async def work(session: Session) -> None:
+            addressed = None if fields is None else session.engine.api.addressed(fields)
             async with session.every_slot() if transcribes else nullcontext():
-                await relay(session, request, body, reply)
+                await relay(session, request, encode(addressed) if addressed else body, reply)
 
         await self.host.use(work)
+
+
+def _one_model(listing: bytes, id: str) -> Response:
+    models = {each["id"]: each for each in json.loads(listing)["data"]}
+    if id not in models:
+        return error_response(404, f"There is no model {id!r} here, only {', '.join(models)}.")
+    return JSONResponse(models[id])

@@ -28,7 +28,8 @@ class Refusal(Exception):
     def from_engine(cls, status: int, body: bytes | dict[str, Any]) -> Self:
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             error = (json.loads(body) if isinstance(body, bytes) else body)["error"]
-            return cls(error.get("code", status), error["message"], error)
+            code = error.get("code")  # llama.cpp's is a status, and NInfer's a name
+            return cls(code if type(code) is int else status, error["message"], error)
         return cls(status, f"The engine answered with status {status}.")
 
     @property

@@ -6,6 +6,7 @@ from tightfit.server.apis import GENERATING
 
 HEALTH = ("/health", "/v1/health")
 DESCRIPTIONS = ("/v1/models", "/models", "/props")
+ONE_MODEL = "/v1/models/"  # and its id, which may hold slashes
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 _API = {
     "GET": set(DESCRIPTIONS),

@@ -16,6 +16,13 @@ from tightfit.server.routes import DESCRIPTIONS
 from tightfit.server.transport import EngineTransport
 
 
+def why_nothing_is_saved(running: Running) -> str | None:
+    api = running.engine.api
+    if api.route("/slots"):
+        return None
+    return f"{api.name} cannot write its state to a file, so conversations are not saved."
+
+
 class Session:
     def __init__(self, running: Running, store: Store | None, warn: Callable[[str], None]) -> None:
         """It blocks, and may be made in any thread."""
@@ -27,12 +34,17 @@ class Session:
             trust_env=False,
         )
         with self.engine.client() as client:
-            self.descriptions = {path: client.get(path).content for path in DESCRIPTIONS}
-        abilities = json.loads(self.descriptions["/props"]).get("chat_template_caps", {})
+            routes = {path: self.engine.api.route(path) for path in DESCRIPTIONS}
+            self.descriptions = {
+                k: client.get(route).content for k, route in routes.items() if route
+            }
+        abilities = json.loads(self.descriptions.get("/props", "{}")).get("chat_template_caps", {})
         self.parses_tool_calls = abilities.get("supports_tool_calls", True)
         self.warn = warn
         self.slots = Slots(self.settings.slots)
-        self.keeper = Keeper(Transfer(self.client, running, store), warn) if store else None
+        self.keeper: Keeper | None = None
+        if store and not why_nothing_is_saved(running):
+            self.keeper = Keeper(Transfer(self.client, running, store), warn)
         self._idle_saves: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -43,9 +55,7 @@ class Session:
     async def every_slot(self) -> AsyncIterator[None]:
         """For a request whose slots the engine chooses."""
         async with self.slots.take(self.slots.every) as slots:
-            await self._save(slots)
-            for slot in slots:
-                slot.held = None
+            await self._give_up(slots)
             yield
 
     async def save_idle_neighbours(self) -> None:
@@ -53,9 +63,7 @@ class Session:
         if self.settings.kv_unified:
             idle = [slot for slot in self.slots.all if not slot.busy]
             with self.slots.holding(idle, briefly=True):
-                await self._save(idle)
-                for slot in idle:
-                    slot.held = None
+                await self._give_up(idle)
 
     async def end(self) -> None:
         """Save what the engine still holds."""
@@ -67,7 +75,10 @@ class Session:
             self._idle_saves.cancel()
             await self.keeper.saver.finish_filing()
 
-    async def _save(self, slots: list[Slot]) -> None:
+    async def _give_up(self, slots: list[Slot]) -> None:
+        """Save them, and no longer count on what they hold."""
         for slot in slots:
             if self.keeper:
                 await self.keeper.saver.save(slot)
+        for slot in slots:
+            slot.held = None

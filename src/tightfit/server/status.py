@@ -10,6 +10,7 @@ from tightfit.conversations.store import Store
 from tightfit.plan.export import plan_json
 from tightfit.server.activity import Activity
 from tightfit.server.host import Host
+from tightfit.server.session import why_nothing_is_saved
 
 _CONVERSATIONS_SHOWN = 50
 
@@ -20,7 +21,8 @@ async def status(host: Host, activity: Activity, store: Store | None) -> dict[st
         saved = await asyncio.to_thread(store_json, store, _CONVERSATIONS_SHOWN) if store else None
     session, open_requests = host.session, list(reversed(activity.open.values()))
     if saved:
-        saved["stopped"] = session and session.keeper and session.keeper.saver.given_up
+        given_up = session and session.keeper and session.keeper.saver.given_up
+        saved["stopped"] = given_up or (host.last and why_nothing_is_saved(host.last))
     fields: dict[str, Any] = {
         "state": host.state,
         "problem": host.problem,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any, NoReturn, TypeVar
 
 import httpx
@@ -11,7 +11,7 @@ from tightfit.errors import TightfitError
 from tightfit.runtime.launch import Running
 from tightfit.server.gateway import Gateway
 from tightfit.server.listen import Submit
-from tightfit.server.session import Session
+from tightfit.server.session import Session, why_nothing_is_saved
 from tightfit.units import format_duration
 
 _POLL_SECONDS = 0.05  # on Windows, Ctrl-C interrupts a sleep but no wait
@@ -37,6 +37,8 @@ class Supervisor:
     def run(self, running: Running, announce: Callable[[], None]) -> NoReturn:
         try:
             self._connect(running)
+            if self._gateway.store and (reason := why_nothing_is_saved(running)):
+                self._say(reason)
             announce()
             while True:
                 self._watch(running)
@@ -96,14 +98,11 @@ class Supervisor:
         saving = self._submit(self._host.shut_down())
         if not wait([saving], timeout=1).done:
             self._say("Saving the conversation. Press Ctrl-C again to leave without it.")
-        while not wait([saving], timeout=_POLL_SECONDS).done:
-            pass
+        _await(saving)
         self._pause(0)
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self._submit(work)
-        while not wait([future], timeout=_POLL_SECONDS).done:
-            pass
+        _await(future := self._submit(work))
         result: T = future.result()
         return result
 
@@ -111,3 +110,8 @@ class Supervisor:
         while self._activity.unprinted:
             self._say(self._activity.unprinted.popleft())
         time.sleep(seconds)
+
+
+def _await(future: Future[Any]) -> None:
+    while not wait([future], timeout=_POLL_SECONDS).done:
+        pass

@@ -11,8 +11,15 @@ from typing import Any
 import httpx
 
 from tightfit.conversations.keeper import Prepared
-from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt, chat_prompt, raw_prompt
+from tightfit.conversations.prompt import (
+    FEWEST_TOKENS,
+    Prompt,
+    chat_prompt,
+    raw_prompt,
+    rough_length,
+)
 from tightfit.conversations.slots import Slot, Unsaved
+from tightfit.runtime.events import EventSplitter
 from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call
 from tightfit.server.apis.thinking import leaving_room
@@ -39,8 +46,7 @@ class Turn:
         if request.get("tools") and not session.parses_tool_calls:
             session.warn(_NO_TOOL_CALLS)
             request = {name: request[name] for name in request if name not in _TOOL_FIELDS}
-        prompt = await (chat_prompt if self._call.is_chat else raw_prompt)(session.client, request)
-        length = len(prompt.tokens or ())
+        prompt, length = await self._prompt(request)
         self._entry.prompt_tokens = length or None
         if self._call.is_chat:
             room = session.settings.context - length
@@ -54,6 +60,14 @@ class Turn:
                 await self._answer_in(slot, prompt)
             finally:
                 progress.cancel()
+
+    async def _prompt(self, request: dict[str, Any]) -> tuple[Prompt, int]:
+        """With its length, which is 0 if that is too small to matter or not known."""
+        client = self._session.client
+        if not self._session.engine.api.route("/tokenize"):
+            return Prompt(), await rough_length(client, request)
+        prompt = await (chat_prompt if self._call.is_chat else raw_prompt)(client, request)
+        return prompt, len(prompt.tokens or ())
 
     def _choose(self, free: list[Slot], prompt: Prompt) -> list[Slot]:
         wanted = self._request.get("id_slot")
@@ -117,20 +131,22 @@ class Turn:
         reply.write(call.finish(), last=True)
 
     async def _chunks(self) -> AsyncGenerator[Any]:
-        stream = self._session.client.stream("POST", self._call.path, json=self._request)
+        exchange, splitter = self._session.engine.api.exchange(self._request), EventSplitter()
+        stream = self._session.client.stream("POST", self._call.path, json=exchange.request)
         async with stream as response:
             if response.is_error:
                 raise self._refusal(response.status_code, await response.aread())
             if "event-stream" not in response.headers.get("content-type", ""):
                 yield json.loads(await response.aread())
                 return
-            pending = b""
             async for data in response.aiter_raw():
-                *lines, pending = (pending + data).split(b"\n")
-                for chunk in (json.loads(each[6:]) for each in lines if each[:7] == b"data: {"):
+                for chunk in splitter.feed(data):
                     if "error" in chunk:
                         raise self._refusal(500, chunk)
-                    yield chunk
+                    for ready in exchange.take(chunk):
+                        yield ready
+        for ready in await asyncio.to_thread(exchange.finish) if exchange.held else ():
+            yield ready
 
     def _refusal(self, status: int, body: bytes | dict[str, Any]) -> Refusal:
         refusal = Refusal.from_engine(status, body)

@@ -68,14 +68,16 @@ class TranscribedCall(Call):
     def take(self, chunk: Any) -> bytes:
         self._note_timings(chunk)
         self.head |= {k: v for k, v in chunk.items() if k not in ("choices", "usage", "timings")}
-        generated = chunk.get("timings", {}).get("predicted_n")
+        generated, thought = map(chunk.get("timings", {}).get, ("predicted_n", "reasoning_n"))
         growth: list[tuple[Part, str]] = []
         for each in chunk["choices"]:
             choice = self.choices[each["index"]]
             growth += choice.add(each.get("delta") or each.get("message") or {})
             choice.finish_reason, choice.logprobs = each["finish_reason"], each.get("logprobs")
             choice.output_tokens = generated or choice.output_tokens
-            if generated and choice.parts and choice.parts[-1].kind == "reasoning":
+            if thought is not None:  # the engine counted them itself
+                choice.reasoning_tokens = thought
+            elif generated and choice.parts and choice.parts[-1].kind == "reasoning":
                 choice.reasoning_tokens = generated
         if self.request["stream"] and self.timings:
             self.reasoning_tokens = sum(each.reasoning_tokens for each in self.choices.values())

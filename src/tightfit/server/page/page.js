@@ -70,13 +70,13 @@ function showState(state) {
 
 function showHeading({ model, engine, plan }) {
   if (!plan) return;
-  const { context, slots, kv_k, kv_v, threads } = plan.settings;
+  const { context, slots, kv_k, kv_v, threads, ubatch } = plan.settings;
   document.title = `${model.name} · tightfit`;
   write("model", model.name);
   const words = [
     `${count(context)} tokens of context${slots > 1 ? `, ${slots} slots` : ""}`,
     `${kv_k === kv_v ? kv_k : `${kv_k}/${kv_v}`} KV cache`,
-    `${threads} thread${threads > 1 ? "s" : ""}`,
+    plan.family === "ninfer" ? `prefill chunk ${ubatch}` : `${threads} thread${threads > 1 ? "s" : ""}`,
     `${engine.name} engine`,
   ];
   write("settings", words.join(" · "));

@@ -1,0 +1,92 @@
+"""Read what a ninfer-serve command line really sets. Nothing is run or opened."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tightfit.engine.ninfer.flags import DOOR, SPELLINGS
+from tightfit.errors import BadInput
+from tightfit.parsers import one_of, whole
+from tightfit.plan.ninfer.budget import KV_DTYPES
+from tightfit.settings import KNOBS
+
+_SWITCHES = ("--vision", "--embedding-host", "--no-cuda-graph", "--greedy")
+_VALUED = (
+    *(*SPELLINGS.values(), *DOOR.values()),
+    *("--kv-capacity", "--kv-dtype", "--spec", "--draft-tokens", "--vision-max-tokens"),
+)
+# NInfer knows these, and tightfit has no setting for them.
+_OTHER_SWITCHES = (
+    *("--lm-head-draft", "--no-prefix-reuse", "--no-thinking", "--preserve-thinking", "--cors"),
+)
+_OTHER_VALUED = (
+    *("--max-pending-requests", "--pending-timeout-ms", "--request-log-jsonl", "--device"),
+    *("--default-thinking-budget", "--prefix-checkpoint-policy", "--log-stats-interval-ms"),
+    *("--max-request-mib", "--media-cache-mib", "--media-live-mib", "--media-preprocess-threads"),
+    *("--response-store-max-records", "--response-store-max-mib"),
+)
+_DEFAULTS = {"context": 8192, "slots": 1, "ubatch": 1024}
+_KV_TYPES = {theirs: ours for ours, theirs in KV_DTYPES.items()} | {"int4": "q4_0"}
+_MOST_VISION_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class Arguments:
+    model: str | None
+    pinned: Mapping[str, Any]  # by Settings field, with NInfer's defaults where no flag is given
+    door: Mapping[str, str]  # host, port, api_key and alias, as far as they are given
+    other: Mapping[str, str | None]  # flags that NInfer knows and that are no setting of ours
+    unknown: tuple[str, ...]  # flags that stop it from starting, without their values
+    problems: tuple[str, ...]  # values that it, or tightfit, does not take
+
+
+def read_arguments(words: Sequence[str]) -> Arguments:
+    """`words` are those after the program's name. Of a repeated flag the last one counts."""
+    rest = list(words)
+    model = rest.pop(0) if rest and not rest[0].startswith("-") else None
+    problems = [] if model else ["ninfer-serve takes the model first, without a flag."]
+    given: dict[str, str | None] = {}
+    unknown = []
+    while rest:
+        word = rest.pop(0)
+        if word in (*_SWITCHES, *_OTHER_SWITCHES):
+            given[word] = None
+        elif word in (*_VALUED, *_OTHER_VALUED) and rest:
+            given[word] = rest.pop(0)
+        elif word in (*_VALUED, *_OTHER_VALUED):
+            problems.append(f"{word} lacks its value.")
+        elif word.startswith("-") and not word[1:2].isdigit():
+            unknown.append("".join(word.partition("=")[:2]))  # the value may be a key
+    pinned = _pinned(given, problems)
+    door = {name: value for name, flag in DOOR.items() if (value := given.get(flag))}
+    other = {k: value for k, value in given.items() if k in (*_OTHER_SWITCHES, *_OTHER_VALUED)}
+    return Arguments(model, pinned, door, other, tuple(unknown), tuple(problems))
+
+
+def _pinned(given: Mapping[str, str | None], problems: list[str]) -> dict[str, Any]:
+    def read(flag: str, parse: Any, default: Any = None) -> Any:
+        try:
+            value = parse(text) if (text := given.get(flag)) is not None else None
+        except BadInput as error:
+            problems.append(f"{flag}: {error}")
+            return default
+        return default if value is None else value
+
+    parsers = {name: KNOBS[name].parse for name in SPELLINGS} | {"context": whole(1, 2**31 - 1)}
+    pinned = {k: read(flag, parsers[k], _DEFAULTS.get(k)) for k, flag in SPELLINGS.items()}
+    context, kv_type = pinned["context"], _KV_TYPES[read("--kv-dtype", one_of(*_KV_TYPES), "bf16")]
+    # NInfer's slots share one pool, which by default holds one context.
+    capacity = read("--kv-capacity", whole(1, 2**31 - 1, ("auto",)), context)
+    drafts = read("--draft-tokens", whole(1, 5), 0) if read("--spec", one_of("mtp")) else 0
+    limit = read("--vision-max-tokens", whole(0, _MOST_VISION_TOKENS))
+    pictures = (limit or min(context, _MOST_VISION_TOKENS)) if "--vision" in given else 0
+    pinned |= {
+        "kv_unified": capacity < context * pinned["slots"] and pinned["slots"] > 1,
+        **dict.fromkeys(("kv_k", "kv_v"), kv_type),
+        **{"spec_type": "draft-mtp" if drafts else "none", "draft_tokens": drafts},
+        "vision_tokens": pictures,
+        "cuda_graphs": "--no-cuda-graph" not in given,
+        "host_embeddings": "--embedding-host" in given,
+        **({"temperature": 0.0} if "--greedy" in given else {}),
+    }
+    return {name: value for name, value in pinned.items() if value is not None}
