@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.hub import running_hub
 from support.ninfer import SIZES, framed, header, write_model
 from tightfit.errors import BadInput
 from tightfit.model.locate import locate
@@ -82,6 +83,19 @@ def test_another_model_is_explained(tmp_path):
 def test_under_another_name(tmp_path):
     with pytest.raises(BadInput, match=r"must end in \.ninfer"):
         locate(str(write_model(tmp_path / "m.bin", SMALL)))
+
+
+def test_from_the_hub(monkeypatch, tmp_path):
+    content = with_object()
+    with running_hub(monkeypatch, tmp_path / "home") as hub:
+        hub.repos["org/fork"] = {"q.ninfer": content, "README.md": b"words"}
+        hub.repos["org/upstream"] = {"q.ninfer": framed(b"{}", version=3)}
+        with pytest.raises(BadInput, match=r"org/upstream/q\.ninfer is a NInfer file of version 3"):
+            locate("org/upstream")
+        planned = locate("org/fork", download=False)
+        assert not list(tmp_path.rglob("*.ninfer"))
+        assert locate("org/fork") == planned
+    assert locate("org/fork").path.read_bytes() == content
 
 
 @given(st.integers(0, 330), st.binary(min_size=1, max_size=4))

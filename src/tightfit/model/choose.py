@@ -48,10 +48,10 @@ class Candidate:
 
 
 class Offer:
-    """The GGUF files of a folder or a repository, sorted into models and side files."""
+    """A folder's or a repository's files of one format, sorted into models and side files."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        found = _candidates(names)
+    def __init__(self, names: Iterable[str], ending: str = ".gguf") -> None:
+        found = _candidates(names, ending)
         self._projectors = [each for each in found if "mmproj" in each.name.lower()]
         self._weights = [
             each
@@ -105,10 +105,10 @@ class Offer:
         )
 
 
-def _candidates(names: Iterable[str]) -> list[Candidate]:
+def _candidates(names: Iterable[str], ending: str) -> list[Candidate]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name in sorted(names):
-        if name.lower().endswith(".gguf") and "/." not in f"/{name}":
+        if name.lower().endswith(ending) and "/." not in f"/{name}":
             split = SHARD_NAME.fullmatch(name)
             groups[_without_ending(name), split["count"] if split else ""].append(name)
     found = [Candidate(name, tuple(files)) for (name, _), files in groups.items()]
@@ -119,7 +119,7 @@ def _candidates(names: Iterable[str]) -> list[Candidate]:
 
 def _without_ending(name: str) -> str:
     split = SHARD_NAME.fullmatch(name)
-    return split["stem"] if split else re.sub(r"\.gguf$", "", name, flags=re.I)
+    return split["stem"] if split else re.sub(r"\.(gguf|ninfer)$", "", name, flags=re.I)
 
 
 def _draft_likeness(candidate: Candidate) -> int:

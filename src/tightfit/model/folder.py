@@ -6,8 +6,8 @@ from tightfit.errors import BadInput
 from tightfit.model import conversion
 from tightfit.model.choose import Offer
 from tightfit.model.disk import require_space
-from tightfit.model.model import Model, load_model
-from tightfit.model.ninfer import is_ninfer, load_ninfer
+from tightfit.model.model import Model
+from tightfit.model.ninfer import ENDING, open_file
 from tightfit.model.progress import Progress
 from tightfit.model.store import Shelf
 
@@ -16,13 +16,12 @@ def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:
     try:
         names = [path.name for path in folder.iterdir() if not path.is_dir()]
         offer = Offer(names)
-        if not offer.models and (for_ninfer := sorted(filter(is_ninfer, names))):
-            _require_one(folder, for_ninfer)
-            return load_ninfer(folder / for_ninfer[0])
         if not offer.models and any(map(conversion.is_weights, names)):
             return _open_converted(folder, names + _below(folder, "jinja"), progress, convert)
         if not offer.models:  # as in a copy of a repository, with a folder for each quant
             offer = Offer(names + _below(folder, "gguf"))
+        if not offer.models:
+            offer = Offer(names, ENDING)
     except OSError as error:
         raise BadInput(
             f"Cannot read {error.filename or folder}: {error.strerror}. "
@@ -33,16 +32,12 @@ def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:
             f"{folder} holds no model. Name a .gguf file, or a folder with one or with "
             f"safetensors weights and their {conversion.CONFIG}."
         )
-    _require_one(folder, [each.files[0] for each in offer.models])
-    model = offer.models[0]
+    model, *others = offer.models
+    if others:
+        choices = "".join(f"\n  {folder / each.files[0]}" for each in offer.models)
+        raise BadInput(f"{folder} holds {len(offer.models)} models. Name one of them:{choices}")
     projector = offer.projector(model, related=False)
-    return load_model(folder / model.files[0], folder / projector.files[0] if projector else None)
-
-
-def _require_one(folder: Path, names: list[str]) -> None:
-    if len(names) > 1:
-        choices = "".join(f"\n  {folder / name}" for name in names)
-        raise BadInput(f"{folder} holds {len(names)} models. Name one of them:{choices}")
+    return open_file(folder / model.files[0], folder / projector.files[0] if projector else None)
 
 
 def _below(folder: Path, ending: str) -> list[str]:

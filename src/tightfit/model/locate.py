@@ -1,10 +1,8 @@
 """Turn the MODEL argument into a model whose files are on this machine."""
 
-from pathlib import Path
-
 from tightfit.model.folder import open_folder
-from tightfit.model.model import Model, load_model
-from tightfit.model.ninfer import is_ninfer, load_ninfer
+from tightfit.model.model import Model
+from tightfit.model.ninfer import open_file
 from tightfit.model.progress import SILENT, Progress
 from tightfit.model.spec import HubSpec, parse_spec
 from tightfit.model.store import Shelf
@@ -28,7 +26,3 @@ def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> 
     from tightfit.model.hub.fetch import fetch, preview
 
     return shelf.open(fetch(source, shelf, progress)) if download else preview(source, shelf)
-
-
-def open_file(path: Path, projector: Path | None = None) -> Model:
-    return load_ninfer(path) if is_ninfer(path.name) else load_model(path, projector)

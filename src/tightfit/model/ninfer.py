@@ -5,11 +5,11 @@ import struct
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from tightfit.errors import BadInput
 from tightfit.model.header import Header, describe_foreign, opened
-from tightfit.model.model import File, Model
+from tightfit.model.model import File, Model, load_model
 from tightfit.settings import Family
 from tightfit.units import MiB, format_size, round_up
 
@@ -48,57 +48,63 @@ def is_ninfer(name: str) -> bool:
     return name.lower().endswith(ENDING)
 
 
-def load_ninfer(path: Path) -> NinferModel:
+def open_file(path: Path, projector: Path | None = None) -> Model:
+    """A model of either kind, by its name."""
+    if not is_ninfer(path.name):
+        return load_model(path, projector)
     with opened(path) as file:
-        size = path.stat().st_size
-        length = _header_length(path, file.read(64), size)
-        file.seek(_FRAME.size)
-        text = file.read(length)
+        return parse_ninfer(file, path.stat().st_size, path, str(path))
+
+
+def parse_ninfer(stream: BinaryIO, size: int, path: Path, source: str) -> NinferModel:
+    """From the start of a file of `size` bytes, which need not be at `path` yet."""
+    length = _header_length(source, start := stream.read(64), size)
+    text = (start[_FRAME.size :] + stream.read(length))[:length]
     try:
         header = json.loads(text)
         model_id, weights_id = (_text(header["identity"], f"{k}_id") for k in ("model", "weights"))
         sizes, end = _sizes(header["objects"])
     except KeyError as error:
-        raise _damaged(path, f"it lacks the field {error}") from None
+        raise _damaged(source, f"it lacks the field {error}") from None
     except (ValueError, TypeError, RecursionError):
-        raise _damaged(path, "it is not the JSON that NInfer writes") from None
+        raise _damaged(source, "it is not the JSON that NInfer writes") from None
     needed = round_up(_FRAME.size + length, _ALIGNMENT) + end
     if needed > size:
         raise BadInput(
-            f"{path} is truncated: it has {size:,} bytes and its objects need {needed:,}, "
+            f"{source} is truncated: it has {size:,} bytes and its objects need {needed:,}, "
             f"so {format_size(needed - size)} are missing. Download it again."
         )
     if model_id != MODEL_ID:
         raise BadInput(
-            f"{path} holds {model_id[:64]!r}. A .ninfer file does not describe its layers, and "
-            f"tightfit knows only those of {MODEL_ID}. Use {PUBLISHED}, or a GGUF file."
+            f"{source} holds {model_id[:64]!r}. A .ninfer file does not describe its layers, "
+            f"and tightfit knows only those of {MODEL_ID}. Use {PUBLISHED}, or a GGUF file."
         )
     if not sizes["text/"] or sizes.total() > end:
-        raise _damaged(path, "its objects overlap, or hold no text model")
+        raise _damaged(source, "its objects overlap, or hold no text model")
     weights = Weights(sizes["text/"], sizes[_PARTS[0]], sizes["mtp/"], sizes["vision/"])
     shard = File(path.absolute(), Header({"general.architecture": model_id}, ()))
     return NinferModel(path.stem, (shard,), weights_id=weights_id, weights=weights)
 
 
-def _header_length(path: Path, start: bytes, file_size: int) -> int:
+def _header_length(source: str, start: bytes, file_size: int) -> int:
     if not start.startswith(_MAGIC):
         found = "it is a GGUF file, so name it .gguf" if start[:4] == b"GGUF" else None
         raise BadInput(
-            f"{path} is not a NInfer file: {found or describe_foreign(start)}. "
+            f"{source} is not a NInfer file: {found or describe_foreign(start)}. "
             f"NInfer runs {PUBLISHED}."
         )
     _, version, length = _FRAME.unpack_from(start.ljust(_FRAME.size, b"\0"))
     if len(start) > len(_MAGIC) and version != _VERSION:
         maker = "an early" if version < _VERSION else "a later"
         raise BadInput(
-            f"{path} is a NInfer file of version {version}, for {maker} upstream NInfer. tightfit "
+            f"{source} is a NInfer file of version {version}, for {maker} upstream NInfer. tightfit "
             f"drives the RTX 5080 fork, which reads version {_VERSION}. Use {PUBLISHED}."
         )
     if length > _LARGEST_HEADER:
-        raise _damaged(path, f"it claims to be {length:,} bytes long")
+        raise _damaged(source, f"it claims to be {length:,} bytes long")
     if _FRAME.size + length > file_size:
         raise BadInput(
-            f"{path} is truncated: it ends inside its header, after {file_size:,} bytes. "
+            f"{source} is truncated: it ends inside its header, after {file_size:,} bytes. "
             "Download it again."
         )
     return int(length)
@@ -122,5 +128,5 @@ def _text(fields: Any, name: str) -> str:
     return value
 
 
-def _damaged(path: Path, detail: str) -> BadInput:
-    return BadInput(f"{path} has a damaged header: {detail}. Download it again.")
+def _damaged(source: str, detail: str) -> BadInput:
+    return BadInput(f"{source} has a damaged header: {detail}. Download it again.")

@@ -20,7 +20,8 @@ from typing import Any
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
 from tightfit.model.disk import explain_failures, partial_path, size_of, sync
-from tightfit.model.model import Model, load_model
+from tightfit.model.model import Model
+from tightfit.model.ninfer import open_file
 from tightfit.model.progress import Progress
 
 FORMAT_VERSION = 1
@@ -100,7 +101,7 @@ class Shelf:
     def open(self, entry: Entry) -> Model:
         projector = self.path(entry.projector) if entry.projector else None
         try:
-            return load_model(self.path(entry.shards[0]), projector)
+            return open_file(self.path(entry.shards[0]), projector)
         except BadInput as error:  # a plain pull would keep a damaged file of the right length
             raise BadInput(
                 f"{error} `tightfit pull --verify MODEL` checks the stored files."

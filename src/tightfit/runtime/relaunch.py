@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.errors import BadInput
-from tightfit.model.locate import open_file
+from tightfit.model.ninfer import open_file
 from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.recovery import after_running_out
 from tightfit.runtime.survey import Survey, survey

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.model.choose import Candidate, Offer
-from tightfit.model.conversion import not_converted
+from tightfit.model.conversion import is_weights, not_converted
 from tightfit.model.disk import require_space, sha256_of
 from tightfit.model.hub.download import bytes_to_fetch, download
-from tightfit.model.hub.peek import peek_header
+from tightfit.model.hub.peek import peek_header, peek_ninfer
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
 from tightfit.model.model import Model, load_model
+from tightfit.model.ninfer import ENDING, is_ninfer
 from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf, safe_name
@@ -21,13 +22,14 @@ Targets = dict[Path, RemoteFile]
 def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
     """Download whatever the shelf lacks of the newest revision."""
     repository = Repository(spec.repo)
-    offer = Offer(repository.files)
+    offer = _offer(repository)
     if not offer.models:
         check_repository(repository, spec.quant)
         return fetch_and_convert(repository, shelf, progress)
     model = offer.choose(spec.quant, spec.repo)
     shards, projector = _targets(repository, shelf, offer, model)
     quant, targets = offer.selector(model), shards | projector
+    _peek_if_ninfer(repository, shards)  # several forks publish files that look alike
     with shelf.writing(progress):
         needed = sum(bytes_to_fetch(file, path) for path, file in targets.items())
         require_space(shelf.folder, needed, f"Downloading {spec.repo}:{quant}")
@@ -45,13 +47,27 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
 
 def preview(spec: HubSpec, shelf: Shelf) -> Model:
     repository = Repository(spec.repo)
-    offer = Offer(repository.files)
+    offer = _offer(repository)
     if not offer.models:
         check_repository(repository, spec.quant)
         raise not_converted(spec.repo)
     shards, projector = _targets(repository, shelf, offer, offer.choose(spec.quant, spec.repo))
+    if for_ninfer := _peek_if_ninfer(repository, shards):
+        return for_ninfer
     headers = {path: peek_header(repository, file) for path, file in (shards | projector).items()}
     return load_model(next(iter(shards)), next(iter(projector), None), headers)
+
+
+def _offer(repository: Repository) -> Offer:
+    """GGUF files come first, then safetensors weights, for which it is empty, then NInfer's."""
+    offer = Offer(repository.files)
+    is_settled = offer.models or any(map(is_weights, repository.files))
+    return offer if is_settled else Offer(repository.files, ENDING)
+
+
+def _peek_if_ninfer(repository: Repository, shards: Targets) -> Model | None:
+    target, file = next(iter(shards.items()))
+    return peek_ninfer(repository, file, target) if is_ninfer(file.name) else None
 
 
 def _targets(

@@ -1,10 +1,12 @@
-"""Read the header of a GGUF file on the hub without downloading its weights."""
+"""Read the header of a model on the hub without downloading its weights."""
 
 import io
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tightfit.model.header import Header, parse_header
 from tightfit.model.hub.repository import RemoteFile, Repository
+from tightfit.model.ninfer import NinferModel, parse_ninfer
 from tightfit.units import MiB
 
 if TYPE_CHECKING:
@@ -14,6 +16,11 @@ if TYPE_CHECKING:
 def peek_header(repository: Repository, file: RemoteFile) -> Header:
     with io.BufferedReader(_RangeReader(repository, file), 2 * MiB) as stream:
         return parse_header(stream, file.size, f"{repository.name}/{file.name}")
+
+
+def peek_ninfer(repository: Repository, file: RemoteFile, target: Path) -> NinferModel:
+    with io.BufferedReader(_RangeReader(repository, file), 2 * MiB) as stream:
+        return parse_ninfer(stream, file.size, target, f"{repository.name}/{file.name}")
 
 
 class _RangeReader(io.RawIOBase):
