@@ -126,11 +126,23 @@ def test_the_default_context_follows_the_card(model):
     assert short.concessions[-1].code == "context"
 
 
+def test_a_card_with_what_the_owner_had_keeps_its_drafts(model):
+    card = RTX_5080.gpus[0]
+    busy = replace(
+        RTX_5080, gpus=(replace(card, vram_used=card.vram - BEFORE_RESERVING - REPORTED),)
+    )
+    goal = Goal({"context": 131_072})
+    got = make_plan(model, busy, goal).settings
+    assert (got.ubatch, got.cuda_graphs, got.draft_tokens) == (896, False, 3)
+    past = make_plan(model, busy, replace(goal, vram_margin=-173 * MiB))
+    assert past.budget.reservation == 2_938_879_232
+
+
 def test_little_ram_keeps_the_embeddings_on_the_card(model):
-    planned = make_plan(model, RTX_5080, Goal({"context": 65_536}, ram=GiB))
+    planned = make_plan(model, RTX_5080, Goal({"context": 73_728}, ram=GiB))
     assert planned.fits
     assert (planned.settings.host_embeddings, planned.settings.draft_tokens) == (False, 0)
-    assert plan(model, context=65_536).settings.host_embeddings
+    assert plan(model, context=73_728).settings.host_embeddings
 
 
 def test_pins_are_kept_and_the_way_out_fits(model):

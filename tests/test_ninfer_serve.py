@@ -151,6 +151,13 @@ def test_the_status_and_that_nothing_is_saved(server):
         assert server.http.get(path).status_code == 200
 
 
+def test_one_model_is_found_on_llama_cpp_too(tiny):
+    with serving(tiny, "--context", "1k", "--no-conversations") as up:
+        (listed,) = up.http.get("/v1/models").json()["data"]
+        assert up.http.get("/v1/models/tiny").json() == listed
+        assert up.http.get("/v1/models/other").status_code == 404
+
+
 def test_timings_go_to_the_request_with_their_counts_else_the_clock_serves(monkeypatch):
     def timings(prompt_tokens):
         exchange = api.exchange({"messages": []})

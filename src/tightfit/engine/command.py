@@ -48,5 +48,5 @@ class Command:
 
     def cannot_start(self, error: OSError) -> BadInput:
         return BadInput(
-            f"Cannot start {self.arguments[0]}: {error.strerror}. Give --engine a llama-server."
+            f"Cannot start {self.arguments[0]}: {error.strerror}. Give --engine one that runs here."
         )

@@ -24,6 +24,8 @@ _CONTEXT_STEP = 1024
 def make_plan(model: NinferModel, machine: Machine, goal: Goal) -> Plan:
     wished, pinned, card = wished_settings(model, goal), pinned_names(goal), best_card(machine.gpus)
     machine = replace(machine, gpus=(card,) if card else ())
+    # No margin: NInfer allocates everything as it starts, and says at once if that does not fit.
+    goal = replace(goal, vram_margin=goal.vram_margin or 0)
     room = Room(model.weights, sum(vram_capacities(machine, goal)), ram_capacity(machine, goal))
     notices = tuple(_notices(model, machine))
 
