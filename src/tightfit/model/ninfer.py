@@ -97,8 +97,8 @@ def _header_length(source: str, start: bytes, file_size: int) -> int:
     if len(start) > len(_MAGIC) and version != _VERSION:
         maker = "an early" if version < _VERSION else "a later"
         raise BadInput(
-            f"{source} is a NInfer file of version {version}, for {maker} upstream NInfer. tightfit "
-            f"drives the RTX 5080 fork, which reads version {_VERSION}. Use {PUBLISHED}."
+            f"{source} is a NInfer file of version {version}, for {maker} upstream NInfer. "
+            f"tightfit drives the RTX 5080 fork, which reads version {_VERSION}. Use {PUBLISHED}."
         )
     if length > _LARGEST_HEADER:
         raise _damaged(source, f"it claims to be {length:,} bytes long")
