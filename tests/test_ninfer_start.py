@@ -143,7 +143,7 @@ def test_the_errors_of_an_automatic_capacity():
 def test_a_launch_can_leave_failures_to_its_caller(model, tmp_path):
     fake = FakeNinfer(tmp_path, [REPORTED])
     with pytest.raises(EngineFailure, match="2938879232 bytes, but only 2757591040"):
-        start(model, fake, recover=False)
+        start(model, fake, replan=False)
     assert len(fake.launches) == 1
 
 

@@ -32,3 +32,7 @@ class Stash:
                 partial.replace(self._path)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()

@@ -4,11 +4,10 @@ import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tightfit.model.disk import sampled_digest
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Settings
-from tightfit.units import KiB
 
-_SAMPLES = 64
 _SHAPING = (
     *("slots", "kv_unified", "flash_attention"),
     *("rope_scaling", "rope_freq_base", "frequency_scale", "yarn_orig_ctx"),
@@ -45,13 +44,9 @@ def origin_of(survey: Survey, settings: Settings, rotated: bool = True) -> Origi
 
 
 def _fingerprint(path: Path) -> tuple[int, int, str]:
-    """Reading 21 GB would take too long. The samples tell apart files whose times were fixed."""
-    status, samples = path.stat(), hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        for number in range(_SAMPLES):
-            file.seek(status.st_size * number // _SAMPLES)
-            samples.update(file.read(4 * KiB))
-    return status.st_size, status.st_mtime_ns, samples.hexdigest()
+    """The samples tell apart files whose times were fixed."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, sampled_digest(path)
 
 
 def _digest(value: object) -> str:

@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 from tightfit.errors import TightfitError
 from tightfit.model.progress import Progress
-from tightfit.units import MiB, format_size
+from tightfit.units import KiB, MiB, format_size
 
+_SAMPLES = 64
 _MORE_ROOM = "or set TIGHTFIT_HOME to a folder on a larger disk"
 
 
@@ -58,6 +59,16 @@ def sha256_of(path: Path, progress: Progress) -> str:
     for chunk in read_chunks(path, progress):
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def sampled_digest(path: Path) -> str:
+    """Of pieces from all over the file, since reading 21 GB would take too long."""
+    size, samples = path.stat().st_size, hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            file.seek(size * number // _SAMPLES)
+            samples.update(file.read(4 * KiB))
+    return samples.hexdigest()
 
 
 def partial_path(path: Path) -> Path:

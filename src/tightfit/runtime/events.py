@@ -13,4 +13,4 @@ class EventSplitter:
     def feed(self, data: bytes) -> list[Any]:
         """The JSON objects of the events that `data` completes."""
         *lines, self._pending = (self._pending + data).split(b"\n")
-        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        return [json.loads(line[5:]) for line in lines if line.startswith((b"data: {", b"data:{"))]

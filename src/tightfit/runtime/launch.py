@@ -18,7 +18,7 @@ from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import Rig
 from tightfit.runtime import ninfer_recovery, recovery
-from tightfit.runtime.recovery import NO_ROTATION, Attempt
+from tightfit.runtime.recovery import NO_ROTATION, OUT_OF_MEMORY, Attempt
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
 
@@ -53,12 +53,12 @@ def launch(
     alias: str | None = None,
     state_folder: Path | None = None,
     *,
-    recover: bool = True,
+    replan: bool = True,
     cancelled: Callable[[], bool] | None = None,
 ) -> Running:
     """The caller stops the result's engine; it also dies with this process.
 
-    Without `recover` the first failure is raised. `cancelled` is polled while an engine starts.
+    Without `replan`, running out of memory is raised. `cancelled` is polled during a start.
     """
     listener, alias = listener or Listener(), alias or survey.model.name
     attempt, announced = Attempt(survey, goal, survey.plan(goal)), None
@@ -73,7 +73,7 @@ def launch(
             _start(engine, attempt, alias, state_folder, cancelled)
         except EngineFailure as failure:
             engine.stop()
-            if not recover:
+            if not replan and failure.code in OUT_OF_MEMORY:
                 raise
             attempt = _RECOVERIES[plan.family](attempt, failure, list(engine.log), listener.notice)
         except BaseException:

@@ -12,7 +12,7 @@ from tightfit.settings import Goal
 
 MOST_REPLANS = 3
 NO_ROTATION = "LLAMA_ATTN_ROT_DISABLE"
-_OUT_OF_MEMORY = {"out-of-vram": "VRAM", "out-of-ram": RAM, "killed": RAM}
+OUT_OF_MEMORY = {"out-of-vram": "VRAM", "out-of-ram": RAM, "killed": RAM}
 # What is left of a device's load after its first, second and third failure.
 _KEPT = (0.9, 0.8, 0.6)
 
@@ -41,11 +41,11 @@ def recover(
             "Starting it without the rotation, which is a little less precise."
         )
         return replace(attempt, environment={NO_ROTATION: "1"})
-    if failure.code in _OUT_OF_MEMORY and attempt.replans < MOST_REPLANS:
+    if failure.code in OUT_OF_MEMORY and attempt.replans < MOST_REPLANS:
         smaller = _with_less_memory(attempt, _exhausted(attempt.plan, failure, log))
         if smaller.plan.fits and smaller.plan.settings != settings:
             say(
-                f"The engine ran out of {_OUT_OF_MEMORY[failure.code]}. Planning again with less "
+                f"The engine ran out of {OUT_OF_MEMORY[failure.code]}. Planning again with less "
                 f"({smaller.replans} of {MOST_REPLANS})."
             )
             return smaller
@@ -63,7 +63,7 @@ def after_running_out(goal: Goal, plan: Plan, failure: EngineFailure, log: Seque
 
 def _exhausted(plan: Plan, failure: EngineFailure, log: Sequence[str]) -> list[str]:
     """The device that the log blames; if it blames none, all that it could be."""
-    if _OUT_OF_MEMORY[failure.code] == RAM:
+    if OUT_OF_MEMORY[failure.code] == RAM:
         return [RAM]
     gpus = [gpu.device for gpu in plan.machine.gpus if not gpu.remote]
     blamed = re.findall(r"to allocate (\w+\d) buffer", "\n".join(log))
