@@ -73,6 +73,14 @@ def model_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def bench(*arguments: object) -> dict:
+    """The one result of a `tightfit bench`."""
+    done = subprocess.run([*TIGHTFIT, "bench", *map(str, arguments), "--json"], capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return json.loads(done.stdout)["results"][0]
+
+
 def squeezed(command: list[str], gib: float | None, model: Path) -> list[str]:
     """The command, run cold with `gib` available; or as it is for None."""
     if gib is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from tightfit.cli import tightfit
+from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import shared_options
 
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
@@ -20,7 +21,7 @@ context is 1,024. `TIGHTFIT_HOME` is where everything is stored; the default is 
 folder for the user.
 """
 SHARED = """\
-## Flags of `run`, `serve` and `plan`
+## Flags of the commands that take a MODEL
 
 llama.cpp's flags have llama.cpp's meaning. A flag that is given is pinned, and the planner chooses
 the rest. `LLAMA_ARG_*` variables are ignored, since the plan would not count them. `--host`,
@@ -45,7 +46,7 @@ def sections(group: click.Group, parent: click.Context) -> Iterator[str]:
         usage = [part for part in command.collect_usage_pieces(context) if part != "[OPTIONS]"]
         yield f"## `{' '.join([context.command_path, *usage])}`\n"
         yield "\n".join(line.strip() for line in command.help.strip().splitlines()) + "\n"
-        is_model_command = shared <= {option.name for option in command.params}
+        is_model_command = isinstance(command, ModelCommand)
         own = [each for each in command.params if not (is_model_command and each.name in shared)]
         yield from table(own, context)
         if isinstance(command, click.Group):

@@ -14,6 +14,8 @@ COMMANDS = (
     "run",
     "serve",
     "plan",
+    "tune",
+    "bench",
     "pull",
     "engine",
     "conversations",

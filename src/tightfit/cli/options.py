@@ -24,14 +24,14 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
     """Gives one of our parsers click's reporting, which names the flag."""
 
     def __init__(self, parse: Callable[[str], Any], metavar: str) -> None:
-        self._parse, self.name = parse, metavar
+        self.parse, self.name = parse, metavar
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return self.name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return self._parse(value) if isinstance(value, str) else value
+            return self.parse(value) if isinstance(value, str) else value
         except BadInput as error:
             self.fail(str(error), param, ctx)
 
@@ -56,7 +56,7 @@ def shared_options() -> Iterator[click.Option]:
     yield _option(
         "engine",
         "--engine",
-        "embedded, a name from `tightfit engine`, or the path of a llama-server.",
+        "embedded, a name from `tightfit engine`, or the path of a llama-server or ninfer-serve.",
         metavar="ENGINE",
     )
     yield _option(
@@ -82,6 +82,7 @@ def shared_options() -> Iterator[click.Option]:
         metavar="KEY",
     )
     yield _option("alias", "-a --alias", "The model's name in the API.", metavar="NAME")
+    yield _option("no_profile", "--no-profile", "Ignore what `tune` found.", is_flag=True)
     yield _option("no_pager", "--no-pager", "Leave paging to the OS.", is_flag=True)
     yield _option(
         "total_context",
@@ -115,6 +116,7 @@ class Request:
     projector: Path | None
     goal: Goal
     setup: Setup
+    uses_profile: bool = True
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Request":
@@ -135,7 +137,7 @@ class Request:
         )
         projector = Path(values["mmproj"]).expanduser() if values["mmproj"] else None
         setup = Setup(values["engine"], tuple(dict.fromkeys(sum(values["rpc"], ()))))
-        return cls(values["model"], projector, goal, setup)
+        return cls(values["model"], projector, goal, setup, not values["no_profile"])
 
     def open_model(self, download: bool = True) -> Model:
         if self.setup.engine:  # a mistyped one is reported before any download

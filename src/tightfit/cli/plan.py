@@ -9,6 +9,7 @@ import click
 
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Request, model_options
+from tightfit.cli.starting import say
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
 from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
@@ -16,6 +17,7 @@ from tightfit.report.scripts import WRITERS, write_script
 from tightfit.runtime.check import check as check_plan
 from tightfit.runtime.emit import check_form, door_flags, plain_command
 from tightfit.runtime.survey import plan_elsewhere, survey
+from tightfit.tune.apply import tuned_goal
 
 
 @model_options
@@ -38,7 +40,7 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         planned = plan_elsewhere(model, goal, setup, machine.expanduser())
     else:
         found = survey(model, goal, setup)
-        planned = found.plan(goal)
+        planned = found.plan(tuned_goal(found, goal, say) if request.uses_profile else goal)
         comparisons = check_plan(found, planned) if check else []
 
     if as_json:

@@ -1,24 +1,29 @@
 """What `run` and `serve` say and ask while the engine starts."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 import click
 
 from tightfit.cli.options import Request
 from tightfit.conversations.continuity import keeping_cache_types
 from tightfit.conversations.store import Store
+from tightfit.engine.failures import EngineFailure
 from tightfit.engine.install import Build, install
-from tightfit.errors import TightfitError
+from tightfit.errors import DoesNotFit, TightfitError
 from tightfit.model.model import Model
 from tightfit.plan.plan import Plan
 from tightfit.report.plan import plan_lines
 from tightfit.report.progress import terminal_progress
 from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.relaunch import relaunch
-from tightfit.runtime.survey import survey
+from tightfit.runtime.survey import Survey, survey
 from tightfit.runtime.upgrade import better_build
-from tightfit.settings import Settings
+from tightfit.settings import Goal, Settings
+from tightfit.tune.apply import tuned_goal
 
 verbose_option = click.option("-v", "--verbose", is_flag=True, help="Show the engine's log.")
 
@@ -40,18 +45,46 @@ def start(
     if offer_install and (better := better_build(found, goal)) and _offer(*better):
         found = survey(model, goal, request.setup)
     if store:
-        goal = keeping_cache_types(store, found, goal, say)
-    return launch(
-        found, goal, _listener(model, verbose), alias, store.ready_folder() if store else None
+        request = replace(request, goal=keeping_cache_types(store, found, goal, say))
+    return start_surveyed(found, request, verbose, alias, store.ready_folder() if store else None)
+
+
+def start_surveyed(
+    found: Survey,
+    request: Request,
+    verbose: bool,
+    alias: str | None = None,
+    state_folder: Path | None = None,
+) -> Running:
+    listener = listener_for(found.model, verbose)
+    tuned = tuned_goal(found, request.goal, say) if request.uses_profile else request.goal
+    return _tuned_or_planned(
+        lambda goal: launch(found, goal, listener, alias, state_folder), tuned, request.goal
     )
 
 
 def restart(last: Running, request: Request, verbose: bool, store: Store | None) -> Running:
-    listener = _listener(last.model, verbose, known=last.plan.settings)
-    return relaunch(last, request.goal, listener, store.ready_folder() if store else None)
+    listener = listener_for(last.model, verbose, known=last.plan.settings)
+    folder, tuned = store.ready_folder() if store else None, request.goal
+    if request.uses_profile and not (
+        last.ceilings or last.engine.failure().code.startswith("out-of-")
+    ):
+        tuned = tuned_goal(last.survey, request.goal, lambda _: None)
+    return _tuned_or_planned(
+        lambda goal: relaunch(last, goal, listener, folder), tuned, request.goal
+    )
 
 
-def _listener(model: Model, verbose: bool, known: Settings | None = None) -> Listener:
+def _tuned_or_planned(attempt: Callable[[Goal], Running], tuned: Goal, plain: Goal) -> Running:
+    if tuned != plain:
+        try:
+            return attempt(tuned)
+        except (EngineFailure, DoesNotFit) as error:
+            say(f"{str(error).splitlines()[0]}\nStarting again without the tuned profile.")
+    return attempt(plain)
+
+
+def listener_for(model: Model, verbose: bool, known: Settings | None = None) -> Listener:
     def planned(plan: Plan) -> None:
         if plan.settings != known:
             say("\n".join(plan_lines(model.name, plan)))

@@ -1,0 +1,92 @@
+"""Turn the search's candidates into plans. Quality and the user's pins stay as they are."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tightfit.errors import BadInput
+from tightfit.parsers import ALL_LAYERS
+from tightfit.plan.plan import Plan
+from tightfit.runtime.survey import Survey
+from tightfit.settings import Goal, Settings
+from tightfit.tune.trial import Candidate
+from tightfit.units import MiB
+
+# A candidate holds settings, and these, which leave the exact values to the planner:
+MARGIN, POOL_SHARE, GPU_CACHE = "vram_margin", "pool_share", "gpu_cache"
+
+QUALITY = ("context", "slots", "kv_unified", "kv_k", "kv_v", "vision", "vision_tokens")
+PLACEMENT = (
+    *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split"),
+    *("gpu_expert_cache", "op_offload"),
+)
+DRAFTS = ("spec_type", "draft_tokens")
+# The planner would trade these against the placement, so that no trial changed one thing only.
+_HELD = {
+    "llama.cpp": ("ubatch", *DRAFTS, "vision_on_gpu"),
+    "ninfer": ("ubatch", *DRAFTS, "cuda_graphs", "host_embeddings"),
+}
+
+
+def values_of(settings: Settings, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in names}
+
+
+def with_quality_of(settings: Settings, goal: Goal, more: dict[str, Any]) -> Goal:
+    pinned = {**goal.pinned, **values_of(settings, QUALITY), **more}
+    return replace(goal, pinned=pinned, total_context=None)
+
+
+class Candidates:
+    def __init__(self, survey: Survey, goal: Goal, start: Plan) -> None:
+        self.survey, self.goal, self.start = survey, goal, start
+        self.places = bool(start.machine.gpus) and start.family == "llama.cpp"
+        self._held = values_of(start.settings, _HELD[start.family])
+        self._plans: dict[str, Plan | None] = {}
+
+    def plan(self, candidate: Candidate) -> Plan | None:
+        """None if it does not fit. Remembered, since each load corrects the planner's figures."""
+        if not candidate:
+            return self.start
+        if (key := repr(sorted(candidate.items()))) not in self._plans:
+            self._plans[key] = None
+            with suppress(BadInput):
+                plan = self._plan(candidate)
+                self._plans[key] = plan if plan.fits else None
+        return self._plans[key]
+
+    def pins(self, candidate: Candidate) -> dict[str, Any]:
+        """What to add to a goal for the plan to be this candidate's."""
+        plan = self.plan(candidate)
+        assert plan
+        pins = {name: value for name, value in candidate.items() if hasattr(Settings, name)}
+        if POOL_SHARE in candidate:
+            pins["expert_cache"] = plan.settings.expert_cache
+        if self.places:
+            pins |= values_of(plan.settings, PLACEMENT)
+        return self._held | pins
+
+    def exact_goal(self, candidate: Candidate) -> Goal:
+        """Whether it fits the card is for the trial to show. --vram still holds."""
+        goal = with_quality_of(self.start.settings, self.goal, self.pins(candidate))
+        if not self.places:
+            return goal
+        return replace(goal, vram_margin=-max(gpu.vram for gpu in self.start.machine.gpus))
+
+    def _plan(self, candidate: Candidate) -> Plan:
+        pins = self._held | {n: value for n, value in candidate.items() if hasattr(Settings, n)}
+
+        def planned(**more: Any) -> Plan:
+            pins.update(more)
+            goal = with_quality_of(self.start.settings, self.goal, pins)
+            return self.survey.plan(replace(goal, vram_margin=candidate.get(MARGIN)))
+
+        if candidate.get(GPU_CACHE):
+            spare = planned(cpu_moe_layers=ALL_LAYERS).budget.gpus[0].free
+            pins["gpu_expert_cache"] = max(spare // MiB, 1) * MiB
+        elif GPU_CACHE in candidate:
+            pins["gpu_expert_cache"] = 0
+        plan = planned()
+        if share := candidate.get(POOL_SHARE):
+            return planned(expert_cache=int(plan.settings.expert_cache * share) // MiB * MiB)
+        return plan

@@ -1,0 +1,48 @@
+"""The trials of a run that has not finished, so that the same command can go on from there."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+
+from tightfit.stash import Stash
+from tightfit.stored import typed
+from tightfit.tune.pace import Pace
+from tightfit.tune.trial import Outcome
+
+FORMAT = 1
+_KEPT_SECONDS = 24 * 3600  # after which the machine is too likely to be in another state
+
+
+class Journal:
+    def __init__(self, subject: object) -> None:
+        self._stash = Stash("tuning", subject, FORMAT)
+        self._given: Counter[str] = Counter()
+        self.pace: Pace | None = None
+        self._outcomes: dict[str, list[Outcome]] = {}
+        with suppress(KeyError, TypeError):
+            stored = self._stash.read()
+            if time.time() - stored["time"] < _KEPT_SECONDS:
+                outcomes = typed(dict[str, list[Outcome]], stored["outcomes"])
+                self.pace, self._outcomes = typed(Pace, stored["pace"]), outcomes
+
+    def __len__(self) -> int:
+        return sum(map(len, self._outcomes.values()))
+
+    def replay(self, key: str) -> Outcome | None:
+        """Each stored outcome is given once."""
+        if self._given[key] == len(outcomes := self._outcomes.get(key, [])):
+            return None
+        self._given[key] += 1
+        return outcomes[self._given[key] - 1]
+
+    def add(self, key: str, outcome: Outcome) -> None:
+        assert self.pace
+        self._outcomes.setdefault(key, []).append(outcome)
+        self._given[key] += 1
+        outcomes = {key: list(map(asdict, each)) for key, each in self._outcomes.items()}
+        self._stash.write({"time": time.time(), "pace": asdict(self.pace), "outcomes": outcomes})
+
+    def clear(self) -> None:
+        self._stash.remove()
+        self.pace, self._outcomes = None, {}

@@ -1,0 +1,108 @@
+"""The trial function on a real engine: a fresh one for each trial, within the time."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+from tightfit.errors import TightfitError
+from tightfit.measure.runner import Runner
+from tightfit.measure.targets import engine_target
+from tightfit.measure.usage import Usage, vram_in_use
+from tightfit.measure.waiting import Overdue, watched
+from tightfit.runtime.launch import Running, launch
+from tightfit.tune.candidates import POOL_SHARE, Candidates
+from tightfit.tune.depth import Fill, NotReused
+from tightfit.tune.journal import Journal
+from tightfit.tune.pace import Pace, measure
+from tightfit.tune.saved_fill import SavedFill, state_folder
+from tightfit.tune.trial import Candidate, Outcome, has_collapsed
+
+_HANG_FACTOR, _HANG_SECONDS = 4, 20
+
+
+class Lab:
+    def __init__(
+        self, candidates: Candidates, journal: Journal, deadline: float, expected: float, fill: bool
+    ) -> None:
+        """`expected` is a first guess at a trial's seconds."""
+        self._candidates, self._journal, self._fill = candidates, journal, fill
+        self.deadline, self.pace = deadline, journal.pace or Pace()
+        self._seconds, self._sound = [expected], list[Outcome]()
+        self.on_start: Callable[[Candidate, int | None], None] = lambda candidate, depth: None
+
+    def trials_left(self) -> float:
+        return (self.deadline - time.monotonic()) / median(self._seconds[-5:])
+
+    def trial(self, candidate: Candidate, deep: bool) -> Outcome | None:
+        if not self._candidates.plan(candidate):
+            return Outcome(failure="it does not fit")
+        key = self._key(candidate, deep)
+        if not (outcome := self._journal.replay(key)):
+            self.on_start(candidate, 0 if deep else None)
+            outcome = self._run(candidate, deep)
+            if outcome and (not deep or outcome.failure or has_collapsed(outcome.curve)):
+                self._journal.add(key, outcome)  # a sound fill goes on from its saved state
+        if outcome and not (deep or outcome.failure):
+            self._sound.append(outcome)
+        return outcome
+
+    def _key(self, candidate: Candidate, deep: bool) -> str:
+        """Without the sizes that follow the free memory, which is never the same twice."""
+        pins = self._candidates.pins(candidate)
+        pins |= {"expert_cache": candidate.get(POOL_SHARE), "deep": deep}
+        pins["gpu_expert_cache"] = pins.get("gpu_expert_cache", 0) >> 27
+        return repr(sorted(pins.items()))
+
+    def _run(self, candidate: Candidate, deep: bool) -> Outcome | None:
+        started, deadline = time.monotonic(), math.inf if deep and self._fill else self.deadline
+        patience = started + _HANG_FACTOR * median(self._seconds) + _HANG_SECONDS
+        limit, vram_before = min(patience, deadline), vram_in_use()
+        try:
+            running = self._launch(candidate, deep, limit)
+            with engine_target(running) as target:
+                if deep:
+                    return self._go_deep(running, Runner(target), candidate, deadline)
+                usage = Usage(running.engine.pid, vram_before)
+                outcome = watched(partial(measure, Runner(target), self.pace), limit, usage.look)
+        except NotReused:
+            return self._run(candidate, deep)
+        except TightfitError as error:
+            if isinstance(error, Overdue) or getattr(error, "code", "") == "hung":
+                return None if time.monotonic() >= deadline else Outcome(failure="it hung")
+            return Outcome(failure=re.split(r"\n| It said:| The end of", str(error))[0])
+        self._seconds.append(time.monotonic() - started)
+        return replace(outcome, vram_used=usage.peak_vram)
+
+    def _launch(self, candidate: Candidate, deep: bool, limit: float) -> Running:
+        goal, survey = self._candidates.exact_goal(candidate), self._candidates.survey
+        folder = None
+        with suppress(OSError):
+            if deep:
+                state_folder().mkdir(parents=True, exist_ok=True)
+                folder = state_folder()
+        goal = replace(goal, pinned={"prompt_cache": 0, **goal.pinned})
+        return launch(
+            survey,
+            goal,
+            None,
+            None,
+            folder,
+            replan=False,
+            cancelled=lambda: time.monotonic() > limit,
+        )
+
+    def _go_deep(
+        self, running: Running, runner: Runner, candidate: Candidate, deadline: float
+    ) -> Outcome | None:
+        if self._candidates.places:  # an overflow at the very end leaves time for one retreat
+            deadline -= median(self._seconds) if self.trials_left() > 2 else 0
+        speeds = [(each.prefill_tps, each.decode_tps) for each in self._sound]
+        usual = Outcome(*(median(column) for column in zip(*speeds, strict=True)))
+        saved = SavedFill(running, runner.target.http) if runner.target.takes_tokens else None
+        fill = Fill(runner, self.pace, usual, deadline, partial(self.on_start, candidate))
+        return fill.run(saved)

@@ -1,0 +1,88 @@
+"""The trials so far: how noisy they are, and whether one candidate really beats another."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from tightfit.tune.trial import Candidate, Mix, Outcome, TrialFunction, has_collapsed
+
+_NOISE_UNTIL_MEASURED, _LEAST_NOISE = 0.03, 0.003
+_WEIGHT_OF_SPREADS = 2  # in repeated trials
+_LEAST_GAIN = 0.01
+_BEYOND_ANY_DRIFT = 0.2
+_MOST_ROUNDS = 3
+_PLENTY = 10  # trials to spare, with which a near miss gets a second look
+
+
+@dataclass
+class Trial:
+    stage: str
+    candidate: Candidate
+    deep: bool
+    outcome: Outcome
+    fault: str | None  # why it must not be used; later trials can show that
+
+
+class Ledger:
+    def __init__(self, mix: Mix, trial: TrialFunction, trials_left: Callable[[], float]) -> None:
+        self.mix, self.trials = mix, list[Trial]()
+        self.stage, self.reserve = "", 0.0
+        self._trial, self._trials_left = trial, trials_left
+
+    def affords(self, trials: int) -> bool:
+        return self._trials_left() - self.reserve >= trials
+
+    def run(self, candidate: Candidate, deep: bool = False) -> Trial | None:
+        if (outcome := self._trial(candidate, deep)) is None:
+            return None
+        collapse = "prompt speed collapsed at depth" if has_collapsed(outcome.curve) else None
+        self.trials.append(Trial(self.stage, candidate, deep, outcome, outcome.failure or collapse))
+        return self.trials[-1]
+
+    def of(self, candidate: Candidate) -> list[Trial]:
+        return [each for each in self.trials if each.candidate == candidate and not each.deep]
+
+    def works(self, candidate: Candidate) -> bool:
+        trials = self.of(candidate)
+        return bool(trials) and not any(trial.fault for trial in trials)
+
+    def costs(self, candidate: Candidate) -> list[float]:
+        """Logarithms of a turn's time, whose differences are relative gains."""
+        sound = (trial for trial in self.of(candidate) if not trial.fault)
+        return [math.log(self.mix.seconds(trial.outcome)) for trial in sound]
+
+    @property
+    def noise(self) -> float:
+        """One trial's relative error: from repeated trials, steadied by the spread within each."""
+        sound = [trial for trial in self.trials if not (trial.fault or trial.deep)]
+        spreads = [each.outcome.spread for each in sound if each.outcome.spread is not None]
+        weight = _WEIGHT_OF_SPREADS
+        squares = weight * median(spreads or [_NOISE_UNTIL_MEASURED]) ** 2
+        for trial in sound:
+            if self.of(trial.candidate)[0] is trial:
+                costs = self.costs(trial.candidate)
+                squares += sum((cost - fmean(costs)) ** 2 for cost in costs)
+                weight += len(costs) - 1
+        return max(math.sqrt(squares / weight), _LEAST_NOISE)
+
+    def beats(self, challenger: Candidate, holder: Candidate) -> bool:
+        """A close call runs both again in turn, since a machine's speed drifts."""
+        if not self.of(challenger):
+            self.run(challenger)
+        for rounds in range(_MOST_ROUNDS + 1):
+            if not self.works(challenger):
+                return False
+            if not self.works(holder):
+                return True
+            ours, theirs = self.costs(challenger), self.costs(holder)
+            theirs = theirs[-1 - rounds :] if rounds else theirs
+            gain = fmean(theirs) - fmean(ours)
+            doubt = self.noise * math.sqrt(1 / len(ours) + 1 / len(theirs))
+            is_last = rounds == _MOST_ROUNDS or not self.affords(2)
+            if gain > max(2 * doubt, _LEAST_GAIN if rounds or is_last else _BEYOND_ANY_DRIFT):
+                return True
+            hopeless = -doubt if not rounds and self.affords(_PLENTY) else doubt / 2
+            if is_last or gain < hopeless or not (self.run(holder) and self.run(challenger)):
+                break
+        return False

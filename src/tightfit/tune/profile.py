@@ -1,0 +1,63 @@
+"""What `tune` found, stored for `serve` and `run`."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tightfit.errors import BadInput
+from tightfit.home import home
+from tightfit.measure.facts import Facts
+from tightfit.stored import read_json, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Figures:
+    prefill_tps: float
+    decode_tps: float
+    turn_seconds: float
+    trials: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    time: str
+    path: str  # of the model, which tells a changed file from another model
+    model: Facts
+    engine: Facts
+    machine: Facts
+    quality: dict[str, Any]  # what it was tuned with, and never sets
+    settings: dict[str, Any]  # none where the plan's were the best
+    vram_margin: int | None  # where it fills the card beyond the planner's own margin
+    mix: str
+    noise: float
+    before: Figures | None  # None if the plan's settings failed
+    after: Figures | None  # None if a retreat at depth left no time to measure it
+    filled_to: int  # 0 for only started
+
+    @property
+    def confirmed(self) -> str:
+        return f"filled to {self.filled_to:,}" if self.filled_to else "started"
+
+    def save(self) -> Path:
+        """It replaces the one for the same model, engine, machine and quality."""
+        subject = json.dumps([self.path, self.engine, self.machine, self.quality], sort_keys=True)
+        path = _folder() / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json"
+        write_json(path, {"format": FORMAT, **asdict(self)})
+        return path
+
+
+def stored_profiles(say: Callable[[str], None]) -> Iterator[tuple[Path, Profile]]:
+    for path in _folder().glob("*.json"):
+        try:
+            yield path, read_json(path, Profile, FORMAT, "a profile")
+        except BadInput as error:
+            say(f"{error} It is passed over.")
+
+
+def _folder() -> Path:
+    return home() / "profiles"

@@ -1,0 +1,72 @@
+"""The state of a partly filled context, so that the next deep trial need not compute it again."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import httpx
+
+from tightfit.conversations.costs import state_size
+from tightfit.conversations.origin import model_fingerprint, origin_of
+from tightfit.conversations.state_file import checksum
+from tightfit.home import home
+from tightfit.measure import corpus
+from tightfit.model.shape import shape_of
+from tightfit.runtime.launch import Running
+from tightfit.stash import Stash
+from tightfit.stored import typed
+from tightfit.tune.trial import Point
+
+FORMAT = 1
+_NAME = "fill.state"
+
+
+def state_folder() -> Path:
+    return home() / "tuning"
+
+
+class SavedFill:
+    """There is one at a time, for whichever model was tuned last."""
+
+    def __init__(self, running: Running, http: httpx.Client) -> None:
+        self._running, self._http, self._path = running, http, state_folder() / _NAME
+        survey, settings = running.survey, running.plan.settings
+        origin = origin_of(survey, settings, running.rotates_cache)
+        subject = model_fingerprint(survey), origin, settings.context, corpus.NAME
+        self._subject, self._stash = repr(subject), _stash()
+
+    def restore(self) -> list[Point]:
+        """The prompt speeds that led there; none without a sound state."""
+        with suppress(OSError, KeyError, TypeError):
+            stored = self._stash.read()
+            if stored["subject"] == self._subject and stored["checksum"] == checksum(self._path):
+                curve: list[Point] = typed(list[Point], stored["curve"])
+                self._ask("erase")  # the draft model's cache too
+                return curve if self._ask("restore") else []
+        return []
+
+    def save(self, curve: list[Point]) -> None:
+        shape, settings = shape_of(self._running.model), self._running.plan.settings
+        with suppress(OSError):
+            self.forget()
+            room = shutil.disk_usage(self._path.parent).free
+            if room > 2 * state_size(shape, settings, curve[-1].depth) and self._ask("save"):
+                digest, points = checksum(self._path), [asdict(point) for point in curve]
+                self._stash.write({"subject": self._subject, "checksum": digest, "curve": points})
+
+    @staticmethod
+    def forget() -> None:
+        _stash().remove()
+        with suppress(OSError):
+            (state_folder() / _NAME).unlink()
+
+    def _ask(self, action: str) -> bool:
+        try:
+            return self._http.post(f"/slots/0?action={action}", json={"filename": _NAME}).is_success
+        except httpx.TransportError as error:
+            raise self._running.engine.failure() from error
+
+
+def _stash() -> Stash:
+    return Stash(state_folder().name, _NAME, FORMAT)

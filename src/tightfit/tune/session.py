@@ -1,0 +1,151 @@
+"""One run of `tune`: from a first launch to a profile."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from statistics import geometric_mean
+
+from tightfit.engine.failures import EngineFailure
+from tightfit.errors import EngineError, TightfitError
+from tightfit.measure import facts
+from tightfit.measure.runner import Runner
+from tightfit.measure.targets import engine_target
+from tightfit.measure.waiting import watched
+from tightfit.plan.rig import VRAM_MARGIN
+from tightfit.runtime.launch import Listener, launch
+from tightfit.runtime.survey import Survey
+from tightfit.settings import Goal
+from tightfit.tune.apply import place_of
+from tightfit.tune.candidates import QUALITY, Candidates, values_of
+from tightfit.tune.depth import LEFT_FREE
+from tightfit.tune.journal import Journal
+from tightfit.tune.lab import Lab
+from tightfit.tune.ledger import Ledger
+from tightfit.tune.pace import TRIALS_AIMED_AT, Pace, choose_pace
+from tightfit.tune.profile import Figures, Profile
+from tightfit.tune.saved_fill import SavedFill
+from tightfit.tune.search import Winner, search
+from tightfit.tune.space import space_of
+from tightfit.tune.trial import MIXES, Candidate, Outcome
+from tightfit.units import MiB, format_duration
+
+_SECONDS_TO_FINISH = 2
+_LONGEST_TRIAL = 60
+_DESKTOP_SWING = 32 * MiB
+_FULL = 0.9  # through a chat template, the end cannot be hit exactly
+
+
+@dataclass(frozen=True)
+class Terms:
+    mix: str
+    seconds: float
+    fill: bool = False
+    resume: bool = True
+
+
+class Tuning:
+    def __init__(self, survey: Survey, goal: Goal, terms: Terms, listener: Listener) -> None:
+        """It launches the plan's settings once, to correct the plan and to size the trials."""
+        started, mix, seconds, self._terms = time.monotonic(), terms.mix, terms.seconds, terms
+        self.deadline = started + seconds - _SECONDS_TO_FINISH
+        try:
+            running = launch(survey, goal, listener, cancelled=self._is_overdue)
+        except EngineFailure as failure:
+            raise self._too_short() if self._is_overdue() else failure from None
+        loading = time.monotonic() - started
+        share = min(seconds / TRIALS_AIMED_AT, _LONGEST_TRIAL)
+        with engine_target(running) as target:
+            survey, plan = running.survey, running.plan
+            self._facts = (
+                facts.model_facts(survey),
+                facts.engine_facts(survey),
+                facts.machine_facts(survey.machine),
+            )
+            self._quality = values_of(plan.settings, QUALITY)
+            asked = sorted(goal.pinned.items()), goal.ram, goal.vram, goal.pager
+            self.journal = Journal((self._facts, self._quality, asked, mix))
+            if not terms.resume:
+                self.journal.clear()
+            if not self.journal.pace:
+                self.journal.pace = Pace()
+                with suppress(EngineError):  # the first trial will fail too, and say how
+                    work = partial(choose_pace, Runner(target), MIXES[mix], share)
+                    self.journal.pace = watched(work, started + loading + seconds / 3)
+        self.candidates = Candidates(survey, replace(goal, ceilings=running.ceilings), plan)
+        expected = max(loading + share, time.monotonic() - started)
+        self.lab = Lab(self.candidates, self.journal, self.deadline, expected, terms.fill)
+        self.space = space_of(self.candidates, self.lab.pace.prompt)
+        self.ledger = Ledger(MIXES[mix], self.lab.trial, self.lab.trials_left)
+
+    def run(self) -> tuple[Winner, Profile]:
+        if not (winner := search(self.space, self.ledger, self._terms.fill)):
+            raise self._failure()
+        self.journal.clear()
+        filled = winner.deep.outcome.depth if winner.deep else 0
+        if self.is_full(filled):
+            SavedFill.forget()
+        return winner, Profile(
+            datetime.now(UTC).isoformat(timespec="milliseconds"),
+            place_of(self.candidates.survey),
+            *self._facts,
+            quality=self._quality,
+            settings=self._settings(winner.candidate),
+            vram_margin=self._margin(winner.candidate),
+            mix=self._terms.mix,
+            noise=self.ledger.noise,
+            before=self._figures(self.space.start.change),
+            after=self._figures(winner.candidate),
+            filled_to=filled,
+        )
+
+    def is_full(self, depth: int) -> bool:
+        context = self.candidates.start.settings.context
+        return depth >= min(_FULL * context, context - LEFT_FREE)
+
+    def _settings(self, candidate: Candidate) -> dict[str, object]:
+        if not candidate:
+            return {}
+        pins, start = self.candidates.pins(candidate), self.candidates.start
+        if start.machine.gpus:  # where each of them bears on what the card holds
+            return pins
+        return {name: pins[name] for name in pins if pins[name] != getattr(start.settings, name)}
+
+    def _margin(self, candidate: Candidate) -> int | None:
+        """What it left free by the planner's reckoning, if that is less than the planner would."""
+        if not self.candidates.places:
+            return None
+        plan = self.candidates.survey.plan(self.candidates.exact_goal(candidate))
+        tiers = zip(plan.machine.gpus, plan.budget.gpus, strict=True)
+        left = (gpu.vram - gpu.vram_used - tier.used for gpu, tier in tiers if tier.used)
+        margin = min(left, default=2 * VRAM_MARGIN) - _DESKTOP_SWING
+        return margin if margin < VRAM_MARGIN else None
+
+    def _figures(self, candidate: Candidate) -> Figures | None:
+        if not self.ledger.works(candidate):
+            return None
+        outcomes = [trial.outcome for trial in self.ledger.of(candidate)]
+        prefill = geometric_mean(outcome.prefill_tps for outcome in outcomes)
+        decode = geometric_mean(outcome.decode_tps for outcome in outcomes)
+        turn = self.ledger.mix.seconds(Outcome(prefill, decode))
+        return Figures(prefill, decode, turn, len(outcomes))
+
+    def _failure(self) -> TightfitError:
+        faults = [trial.fault for trial in self.ledger.trials if trial.fault]
+        if not faults or self.lab.trials_left() < 1:
+            return self._too_short()
+        self.journal.clear()
+        return EngineError(
+            f"No settings held, so no profile was saved. The last failure: {faults[-1]}\n"
+            "Close other programs, or give a smaller --context."
+        )
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def _too_short(self) -> TightfitError:
+        return TightfitError(
+            f"{format_duration(self._terms.seconds)} was too short to find settings that hold. "
+            "Give a longer --time; any trials so far are kept."
+        )

@@ -1,0 +1,110 @@
+"""What is worth trying for a model on this machine."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+
+from tightfit.model.shape import shape_of
+from tightfit.plan.plan import Plan
+from tightfit.plan.wishes import pinned_names
+from tightfit.tune.candidates import GPU_CACHE, MARGIN, POOL_SHARE, Candidates
+from tightfit.tune.trial import Axis, Candidate, Rung, Space
+from tightfit.units import MiB
+
+_BEYOND_THE_PLAN = 0.2  # of the card, for an estimate that is too high
+_FINEST_STEP = 0.01
+_ROOMY = 0.8
+_UBATCHES = (128, 256, 512, 1024, 2048, 4096)
+_READERS = (2, 4, 8, 16, 32)
+_MOST_DRAFTS = 4
+# The settings that a pin must not name for a candidate's key to be tried.
+_SETS = {POOL_SHARE: {"expert_cache"}, GPU_CACHE: {"gpu_expert_cache", "cpu_moe_layers"}}
+
+
+def space_of(candidates: Candidates, prompt_tokens: int) -> Space:
+    """Trials read prompts of `prompt_tokens`."""
+    start, pinned = candidates.start, pinned_names(candidates.goal)
+
+    def allows(candidate: Candidate, best: Candidate) -> bool:
+        ours, theirs = candidates.plan(candidate), candidates.plan(best)
+        if not (ours and theirs) or any(_SETS.get(name, {name}) & pinned for name in candidate):
+            return False
+        batches = ours.settings.ubatch, theirs.settings.ubatch
+        is_felt = batches[0] == batches[1] or max(batches) <= prompt_tokens
+        return is_felt and ours.settings != theirs.settings
+
+    capacity = sum(tier.capacity for tier in start.budget.gpus)
+    first = _rung({}, start)
+    is_whole = not (start.settings.cpu_moe_layers or start.concessions)
+    roomy = is_whole and first.vram <= _ROOMY * capacity
+    ladder = _ladder(candidates, first, capacity) if candidates.places and not roomy else []
+    return Space(first, ladder, capacity, list(_axes(candidates)), allows)
+
+
+def _rung(change: Candidate, plan: Plan) -> Rung:
+    seconds = 1 / plan.speed.at_start if plan.speed else 1
+    return Rung(change, sum(tier.used for tier in plan.budget.gpus), seconds)
+
+
+def _ladder(candidates: Candidates, start: Rung, capacity: int) -> list[Rung]:
+    """Each placement that the planner would choose with more or less VRAM than it counts on."""
+    gpus = candidates.start.machine.gpus
+    step = max(int(_FINEST_STEP * capacity) // len(gpus), 16 * MiB)
+    rungs, margin = {}, -int(_BEYOND_THE_PLAN * min(gpu.vram for gpu in gpus))
+    while (plan := candidates.plan({MARGIN: margin})) and any(t.used for t in plan.budget.gpus):
+        rung = _rung({MARGIN: margin}, plan)
+        rungs[rung.vram] = rung
+        # What is left on the card, whatever --vram says.
+        tiers = zip(gpus, plan.budget.gpus, strict=True)
+        left = min(gpu.vram - gpu.vram_used - tier.used for gpu, tier in tiers if tier.used)
+        margin = max(margin + step, left + 1)
+    if len(rungs) < 2:  # pins leave no choice
+        return []
+    return sorted((rungs | {start.vram: start}).values(), key=lambda rung: rung.vram)
+
+
+def _axes(candidates: Candidates) -> Iterator[Axis]:
+    """Those that gain most come first, in case the time runs out."""
+    plan, engine = candidates.start, candidates.survey.description.capabilities
+    settings, is_llama = plan.settings, plan.family == "llama.cpp"
+    has_mtp = not is_llama or (engine.mtp and shape_of(candidates.survey.model).draft_layers)
+    off, ngram = ({"spec_type": kind, "draft_tokens": 0} for kind in ("none", "ngram-mod"))
+    counts = _around("draft_tokens", settings.draft_tokens, range(1, _MOST_DRAFTS + 1))
+    mtp = [[{"spec_type": "draft-mtp", **step} for step in path] for path in counts if has_mtp]
+    if settings.draft_tokens:
+        yield Axis("speculation", [[off], *mtp])
+    if is_llama:
+        yield Axis("threads", _thread_paths(settings.threads))
+    if candidates.places and engine.gpu_expert_cache and settings.cpu_moe_layers:
+        yield Axis("GPU expert cache", [[{GPU_CACHE: not settings.gpu_expert_cache}]])
+    if is_llama and not settings.paged:
+        yield Axis("repacking", [[{"repack": not settings.repack}]])
+    yield Axis("ubatch", _ubatch_paths(plan))
+    if settings.paged:
+        readers = _around("pager_readers", settings.pager_readers, _READERS)
+        yield Axis("pager", [*readers, [{POOL_SHARE: 0.8}]])
+    yield Axis("speculation", [*([] if settings.draft_tokens else mtp), [ngram] * is_llama])
+
+
+def _around(name: str, value: int, values: Sequence[int]) -> list[list[dict[str, Any]]]:
+    above = [{name: each} for each in values if each > value]
+    return [above, [{name: each} for each in reversed(values) if each < value]]
+
+
+def _thread_paths(cores: int) -> list[list[dict[str, Any]]]:
+    """Decoding is bound by memory, and prompts by arithmetic, which hyper-threads can help."""
+    fewer = sorted({cores * 3 // 4, cores // 2, cores // 4} - {0}, reverse=True)
+    paths = [[{"threads": count, "batch_threads": cores} for count in fewer]]
+    if psutil.cpu_count(logical=False) == cores < (logical := psutil.cpu_count() or 0):
+        paths += [[{"batch_threads": logical}], [{"threads": (cores + logical) // 2}]]
+    return paths
+
+
+def _ubatch_paths(plan: Plan) -> list[list[dict[str, Any]]]:
+    above, below = _around("ubatch", plan.settings.ubatch, _UBATCHES)
+    batch = plan.settings.batch  # which caps it in llama.cpp
+    for step in above:
+        if step["ubatch"] > batch and plan.family == "llama.cpp":
+            step["batch"] = step["ubatch"]
+    return [above, below]

@@ -1,0 +1,81 @@
+"""What the search asks for, and what it is told."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Candidate = Mapping[str, Any]  # the search combines these, and never looks inside
+
+# Spilling into RAM makes prompts about ten times slower. A busy machine costs far less.
+COLLAPSE = 2.5
+
+
+@dataclass(frozen=True)
+class Point:
+    depth: int
+    prefill_tps: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    prefill_tps: float = 0
+    decode_tps: float = 0
+    spread: float | None = None  # among its own parts, as a share of their mean
+    vram_used: int | None = None
+    failure: str | None = None  # a crash or a hang
+    depth: int = 0  # how far a deep trial filled the context
+    curve: tuple[Point, ...] = ()  # and its prompt speed on the way
+
+
+# Its second argument asks for a deep trial. None means that the time ran out.
+TrialFunction = Callable[[Candidate, bool], Outcome | None]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A typical turn's tokens."""
+
+    prompt: int
+    answer: int
+
+    def seconds(self, outcome: Outcome) -> float:
+        return self.prompt / outcome.prefill_tps + self.answer / outcome.decode_tps
+
+
+MIXES = {"chat": Mix(512, 512), "agent": Mix(2048, 256), "document": Mix(16_384, 512)}
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A placement, with the plan's estimates for it."""
+
+    change: Candidate
+    vram: int
+    token_seconds: float
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Each path leads away from the start, and is followed for as long as it gains."""
+
+    name: str
+    paths: Sequence[Sequence[Candidate]]
+
+
+@dataclass(frozen=True)
+class Space:
+    start: Rung
+    ladder: Sequence[Rung] = ()  # from the emptiest to the fullest
+    capacity: int = 0  # the VRAM that the plan counts on
+    axes: Sequence[Axis] = ()
+    # Whether the first can run, and a trial could tell it from the second.
+    allows: Callable[[Candidate, Candidate], bool] = lambda candidate, best: True
+
+
+def has_collapsed(curve: Sequence[Point]) -> bool:
+    """By its last point. At worst a token's time is all attention, and so grows with the depth."""
+    starts = [0, *(point.depth for point in curve)]
+    work = [
+        each.prefill_tps * (start + each.depth) for start, each in zip(starts, curve, strict=False)
+    ]
+    return bool(work) and work[-1] * COLLAPSE < max(work)

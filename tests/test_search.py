@@ -1,0 +1,117 @@
+"""The tuner's search, on simulated machines."""
+
+import math
+import random
+
+import pytest
+
+from support.rigs import ALL, Rig, cliff_at_depth, cliff_elsewhere, slower_drafts
+from tightfit.tune.ledger import Ledger
+from tightfit.tune.search import search
+from tightfit.tune.trial import MIXES, Axis, Outcome, Point, Rung, Space, has_collapsed
+
+
+@pytest.mark.parametrize(
+    ("ngl", "moe", "prefill", "decode"),
+    [
+        (12, 34, None, 12.78),
+        (16, 30, 200.73, 14.52),
+        (ALL, 36, 189.95, 18.28),
+        (ALL, 32, 200.29, 18.06),
+        (ALL, 30, 19.78, 10.63),
+        (12, 25, 21.16, None),
+        (16, 24, 18.31, None),
+    ],
+)
+def test_the_simulated_p2000_follows_its_owners_table(ngl, moe, prefill, decode):
+    rig = Rig(noise=0)
+    outcome = rig.trial_function(0)(rig.rung(ngl, moe).change, False)
+    assert outcome.prefill_tps == pytest.approx(prefill or outcome.prefill_tps, rel=0.1)
+    assert outcome.decode_tps == pytest.approx(decode or outcome.decode_tps, rel=0.03)
+    assert rig.trial_function(0)(rig.rung(ALL, 24).change, False).failure
+
+
+@pytest.mark.parametrize("make", [lambda _: Rig(), cliff_elsewhere, cliff_at_depth, slower_drafts])
+def test_twelve_noisy_trials_end_near_the_best_and_never_on_a_spill(make):
+    for seed in range(100):
+        rig = make(seed)
+        winner, ledger = rig.tune(seed)
+        assert len(ledger.trials) <= 12
+        assert not rig.spills(winner.candidate), seed
+        assert rig.turn(winner.candidate) <= 1.03 * rig.best_turn(), seed
+        assert winner.deep.outcome.depth
+
+
+@pytest.mark.parametrize("mix", list(MIXES))
+def test_a_start_that_already_spills_is_found_out(mix):
+    for seed in range(50):
+        rig = Rig(start=(ALL, 30), capacity=4800)
+        winner, _ = rig.tune(seed, mix=mix)
+        assert not rig.spills(winner.candidate)
+        assert rig.turn(winner.candidate, mix) <= 1.03 * rig.best_turn(mix)
+
+
+def test_used_vram_that_stops_growing_is_an_overflow_though_the_speed_holds():
+    rig = Rig(overflow="flattens", decode_by_experts=((0, 40), (1, 3)), noise=0.001)
+    winner, ledger = rig.tune()
+    assert "used VRAM stopped growing" in [trial.fault for trial in ledger.trials]
+    assert winner.candidate["moe"] == 31
+
+
+def test_on_a_plateau_it_takes_the_side_with_more_headroom():
+    flat = Rig(decode_by_experts=((0, 40), (1, 1)), prefill_by_experts=((0, 40), (190, 190)))
+    steep = Rig(decode_by_experts=((0, 40), (1, 3)))
+    flat.noise = steep.noise = 0.001
+    assert steep.tune()[0].candidate["moe"] == 31
+    assert flat.tune()[0].candidate["moe"] >= 33
+
+
+def knob_search(speeds, noise, seed, most=math.inf, fails_deep=()):
+    """Over one knob, whose values have these decode speeds. It starts at the first."""
+
+    chance = random.Random(seed)
+
+    def trial(candidate, deep):
+        value = candidate.get("knob", 0)
+        if speeds[value] is None or (deep and value in fails_deep):
+            return Outcome(failure="it crashed")
+        return Outcome(1e9, speeds[value] * chance.gauss(1, noise), spread=noise, depth=9 * deep)
+
+    ledger = Ledger(MIXES["chat"], trial, lambda: most - len(ledger.trials))
+    steps = [{"knob": value} for value in range(1, len(speeds))]
+    winner = search(Space(Rung({}, 0, 1), axes=[Axis("knob", [steps])]), ledger)
+    return winner and winner.candidate.get("knob", 0)
+
+
+def test_a_change_is_kept_only_when_its_gain_exceeds_the_noise():
+    kept_by_chance = sum(knob_search([10, 10], 0.1, seed) for seed in range(200))
+    assert kept_by_chance < 0.12 * 200
+    assert {knob_search([10, 10.5], 0.005, seed) for seed in range(50)} == {1}
+    assert {knob_search([10, 10.05], 0.0001, seed) for seed in range(50)} == {0}
+
+
+def test_a_path_is_followed_until_it_stops_gaining_or_crashes():
+    assert knob_search([10, 13, 16, 12, 30], 0.01, 0) == 2
+    assert knob_search([10, 13, None, 30], 0.01, 0) == 1
+
+
+def test_a_gain_that_fails_at_depth_is_given_back():
+    assert knob_search([10, 13, 16], 0.01, 0, fails_deep=[2]) == 1
+    assert knob_search([10, 13], 0.01, 0, fails_deep=[0, 1]) is None
+    assert knob_search([None, 13], 0.01, 0) is None
+
+
+def test_without_time_for_depth_the_winner_says_so_and_with_fill_it_goes_deep_anyway():
+    rig = Rig()
+    assert rig.tune(most_trials=1)[0].deep is None
+    ledger = Ledger(MIXES["chat"], rig.trial_function(0), lambda: 1 - len(ledger.trials))
+    assert search(rig.space(), ledger, fill=True).deep.outcome.depth == 65_536
+
+
+def test_attention_alone_is_no_collapse_but_a_gradual_spill_is():
+    depths = range(512, 100_000, 512)
+    slowing = [Point(depth, 1e5 / (depth - 256)) for depth in depths]
+    spilling = [Point(d, 200 / (1 + max(min((d - 60_000) / 1000, 9), 0))) for d in depths]
+    assert not has_collapsed(slowing)
+    assert has_collapsed(spilling)
+    assert not has_collapsed([*slowing[:9], Point(5000, 0.1), *slowing[10:]])

@@ -1,0 +1,219 @@
+"""`tightfit tune` on real engines, and the profiles that it leaves."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.command import TIGHTFIT, eventually, serving, tightfit
+from tightfit.machine.file import read_machine
+from tightfit.measure import facts
+from tightfit.model.model import load_model
+from tightfit.runtime.survey import Setup, survey
+from tightfit.settings import Goal
+from tightfit.tune import lab as lab_module
+from tightfit.tune.apply import place_of, tuned_goal
+from tightfit.tune.candidates import QUALITY, Candidates, values_of
+from tightfit.tune.journal import Journal
+from tightfit.tune.lab import Lab
+from tightfit.tune.pace import Pace
+from tightfit.tune.profile import Profile, stored_profiles
+from tightfit.tune.space import space_of
+from tightfit.units import GiB, MiB
+
+pytestmark = pytest.mark.usefixtures("fresh_home")
+ROOT = Path(__file__).parents[1]
+SMALL = ("--context", "2k", "-t", "1")
+ONLY_REPACKING = ("--spec-type", "none", "-ub", "512")
+
+
+def surveyed(path, machine=None, **pins):
+    goal = Goal(pins)
+    found = survey(load_model(path), goal, Setup())
+    if machine:
+        found = replace(found, machine=read_machine(ROOT / f"examples/machines/{machine}.toml"))
+    return found, goal
+
+
+def store_profile(found, goal, settings, margin=None):
+    known = facts.model_facts(found), facts.engine_facts(found), facts.machine_facts(found.machine)
+    quality = values_of(found.plan(goal).settings, QUALITY)
+    Profile(
+        "2026", place_of(found), *known, quality, settings, margin, "chat", 0, None, None, 9
+    ).save()
+
+
+def applied(found, goal):
+    said = []
+    return found.plan(tuned_goal(found, goal, said.append)).settings, " ".join(said)
+
+
+def lab_for(path, **pins):
+    found, goal = surveyed(path, threads=1, **pins)
+    journal = Journal("test")
+    journal.pace = Pace(256, 4)
+    return Lab(Candidates(found, goal, found.plan(goal)), journal, time.monotonic() + 500, 1, False)
+
+
+def test_it_resumes_after_ctrl_c_fills_the_context_and_leaves_a_profile(tiny, fresh_home):
+    command = ["tune", str(tiny), *SMALL, *ONLY_REPACKING, "--fill", "--time", "3m"]
+    process = psutil.Popen([*TIGHTFIT, *command], stderr=subprocess.PIPE, encoding="utf-8")
+    first = next(line for line in process.stderr if line.startswith("Trial 1, the plan"))
+    engines = process.children()
+    process.send_signal(signal.SIGINT)
+    assert "The same command goes on from here" in process.stderr.read()
+    assert process.wait() == 130
+    assert not any(engine.is_running() for engine in engines)
+    assert not (fresh_home / "profiles").exists()
+
+    done = tightfit(*command)
+    assert done.returncode == 0, done.stderr
+    assert first.partition(" (")[0] in done.stderr
+    assert "Confirmed: filled to 1,792, with a context of 2,048 tokens." in done.stdout
+    assert all(word in done.stdout for word in ("--no-repack", "█", "Before", "After"))
+    assert not list((fresh_home / "tuning").iterdir())
+    ((_, profile),) = stored_profiles(pytest.fail)
+    assert profile.settings.keys() <= {"repack"}
+    assert "(filled to 1,792)" in tightfit("run", tiny, "Hi", "-n", "1", *SMALL).stderr
+    assert "Removed 1 profile." in tightfit("tune", tiny, "--forget").stderr
+    assert not list(stored_profiles(pytest.fail))
+
+
+def test_too_little_time_is_said_and_saves_nothing(tiny, fresh_home):
+    done = tightfit("tune", tiny, *SMALL, "--time", "1s")
+    assert (done.returncode, "Give a longer --time" in done.stderr) == (1, True), done.stderr
+    assert not (fresh_home / "profiles").exists()
+
+
+def test_serve_uses_the_profile_through_a_restart_unless_told_not_to(tiny):
+    store_profile(*surveyed(tiny, context=2048), {"ubatch": 256, "threads": 2})
+    with serving(tiny, *SMALL) as server:
+        assert "Using the profile tuned for chat (filled to 9)." in server.printed
+        server.engine.kill()
+        eventually(lambda: server.status()["restarts"] and server.status()["state"] == "ready")
+        settings = server.status()["plan"]["settings"]
+    assert (settings["ubatch"], settings["threads"]) == (256, 1)
+    for flags, ubatch in (((), 256), (("--no-profile",), 512)):
+        plan = json.loads(tightfit("plan", tiny, *SMALL, *flags, "--json").stdout)
+        assert plan["settings"]["ubatch"] == ubatch
+
+
+def test_a_profile_that_does_not_start_is_set_aside(tiny, llama_server):
+    found = survey(load_model(tiny), goal := Goal(vram=0), Setup(llama_server))
+    store_profile(found, goal, {"spec_type": "no-such-kind"})
+    done = tightfit("run", tiny, "Hi", "-n", "1", "--vram", "0", "--engine", llama_server)
+    assert (done.returncode, "without the tuned profile" in done.stderr) == (0, True), done.stderr
+
+
+def test_a_profile_follows_a_moved_model_but_not_a_changed_one_or_another_engine(tiny, tmp_path):
+    path = Path(shutil.copy(tiny, tmp_path))
+    found, goal = surveyed(path)
+    store_profile(found, goal, {"ubatch": 256})
+    assert applied(*surveyed(tiny))[0].ubatch == 256
+    newer = replace(found, description=replace(found.description, version="xllamacpp 2099"))
+    other = replace(found, machine=replace(found.machine, cores=64))
+    outcomes = [applied(newer, goal), applied(other, goal)]
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"changed")
+    outcomes.append(applied(found, goal))
+    causes = ("another engine", "hardware has changed", "model's file has changed")
+    for (settings, said), cause in zip(outcomes, causes, strict=True):
+        assert (settings.ubatch, "is not used" in said, cause in said) == (512, True, True)
+
+
+def test_a_placement_past_the_plan_holds_only_for_its_context_and_while_vram_is_free(hollow_35b):
+    found, goal = surveyed(hollow_35b, "p2000", context=65_536)
+    candidates = Candidates(found, goal, found.plan(goal))
+    fuller = {"vram_margin": 0}
+    store_profile(found, goal, candidates.pins(fuller), margin=-32 * MiB)
+    settings, _ = applied(found, goal)
+    assert settings.gpu_expert_cache > candidates.start.settings.gpu_expert_cache
+    assert settings.gpu_expert_cache == candidates.plan(fuller).settings.gpu_expert_cache
+    (gpu,) = found.machine.gpus
+    busy = replace(found.machine, gpus=(replace(gpu, vram_used=gpu.vram_used + 100 * MiB),))
+    assert "no longer free" in applied(replace(found, machine=busy), goal)[1]
+    assert "measured with --context 65536" in applied(found, Goal({"context": 32_768}))[1]
+    placed = Goal({**goal.pinned, "gpu_layers": 12})
+    assert applied(found, placed)[0] == found.plan(placed).settings
+
+
+def test_profiles_of_format_1_open_whole_and_a_damaged_one_is_passed_over(fresh_home):
+    (folder := fresh_home / "profiles").mkdir(parents=True)
+    stored = Path(shutil.copy(ROOT / "tests/data/profile-v1.json", folder))
+    (folder / "cut.json").write_bytes(stored.read_bytes()[:99])
+    said = []
+    ((_, profile),) = stored_profiles(said.append)
+    assert {"format": 1, **asdict(profile)} == json.loads(stored.read_bytes())
+    assert ["cut.json" in message for message in said] == [True]
+
+
+@pytest.mark.parametrize("pins", [{}, {"gpu_expert_cache": 0, "threads": 3, "ubatch": 256}])
+def test_no_candidate_touches_quality_or_a_pin_and_the_ladder_passes_the_plan(hollow_35b, pins):
+    found, goal = surveyed(hollow_35b, "p2000", context=65_536, **pins)
+    candidates = Candidates(found, goal, start := found.plan(goal))
+    space = space_of(candidates, 2048)
+    knobs = [step for axis in space.axes for path in axis.paths for step in path]
+    allowed = [step for step in knobs if space.allows(step, {})]
+    assert len(allowed) >= 2
+    for candidate in (*allowed, *(rung.change for rung in space.ladder)):
+        settings = candidates.plan(candidate).settings
+        assert values_of(settings, QUALITY) == values_of(start.settings, QUALITY)
+        assert values_of(settings, tuple(pins)) == pins
+        assert found.plan(candidates.exact_goal(candidate)).settings == settings
+    sizes = [rung.vram for rung in space.ladder]
+    assert sizes[0] < 0.7 * space.capacity < space.capacity < sizes[-1]
+
+
+def test_the_ladder_keeps_under_a_vram_ceiling(hollow_35b):
+    found, goal = surveyed(hollow_35b, "rtx5080", context=65_536)
+    goal = replace(goal, vram=5 * GiB)
+    ladder = space_of(Candidates(found, goal, found.plan(goal)), 512).ladder
+    assert 4.5 * GiB < ladder[-1].vram <= 5 * GiB
+
+
+@pytest.mark.parametrize("model", ["dense", "tiny_mtp"])
+def test_a_deep_trial_goes_on_from_the_state_of_the_last_one(model, request, fresh_home):
+    lab, depths = lab_for(request.getfixturevalue(model), context=2048), []
+    lab.trial({}, False)
+    lab.on_start = lambda candidate, depth: depths.append(depth)
+    first = lab.trial({}, True)
+    assert depths == [0, *range(256, 1793, 256)]
+    depths.clear()
+    second = lab.trial({"repack": False}, True)
+    assert (depths, second.depth, second.curve[:-1]) == ([0, 1792], 1792, first.curve[:-1])
+    with (fresh_home / "tuning/fill.state").open("r+b") as state:
+        state.truncate(9999)
+    depths.clear()
+    assert (lab.trial({}, True).depth, len(depths)) == (1792, 8)
+
+
+@pytest.mark.parametrize(("harm", "failure"), [("kill", "was killed"), ("suspend", "it hung")])
+def test_a_crash_and_a_hang_are_failed_trials(tiny, harm, failure, monkeypatch):
+    launch = lab_module.launch
+
+    def harmed(*arguments, **options):
+        running = launch(*arguments, **options | {"cancelled": None})
+        getattr(psutil.Process(running.engine.pid), harm)()
+        return running
+
+    monkeypatch.setattr(lab_module, "launch", harmed)
+    if harm == "suspend":
+        monkeypatch.setattr(lab_module, "_HANG_SECONDS", -3)
+    assert failure in lab_for(tiny, context=2048).trial({}, False).failure
+
+
+def test_placements_are_tried_on_a_real_second_device(dense, llama_server):
+    flags = ("--engine", llama_server, *SMALL, *ONLY_REPACKING, "--no-repack", "--json")
+    plan = json.loads(tightfit("plan", dense, *flags).stdout)
+    whole = sum(size for part, size in plan["gpus"][0].items() if part != "capacity")
+    done = tightfit("tune", dense, *flags, "--vram", whole + 1024, "--time", "40s")
+    assert done.returncode == 0, done.stderr
+    trials = json.loads(done.stdout)["trials"]
+    assert any(each["stage"] == "placement" and each["decode_tps"] for each in trials)
