@@ -15,6 +15,7 @@ class Signature:
     cause: str
     fix: str
     bad_input: bool = False
+    in_scripts: str | None = None  # the fix for those who run the engine themselves, if it differs
 
 
 # The first that matches wins, so the specific come before the general.
@@ -39,6 +40,14 @@ SIGNATURES = (
         r"|Device memory allocation of size|to allocate (CUDA|Vulkan|ROCm|SYCL|RPC)\d",
         "The GPU ran out of memory.",
         "Close programs that use the GPU, or give a smaller --vram or --context.",
+        in_scripts="Use a shorter context, a smaller -ub, or fewer weights on the GPU. "
+        "`tightfit plan` shows what fits.",
+    ),
+    Signature(
+        "wrong-cuda-build",
+        r"CUDA error: invalid (argument|device function|configuration argument)",
+        "A CUDA kernel was refused, as happens in a build that was made for other cards.",
+        "`tightfit engine install` fetches one that suits the card.",
     ),
     Signature(
         "rpc-lost",
@@ -51,6 +60,7 @@ SIGNATURES = (
         r"^error: (invalid|unknown) argument|^error while handling argument",
         "The engine refused a setting.",
         "Use a newer llama-server, or --engine embedded.",
+        in_scripts="Give `tightfit doctor` the script, to learn what replaces the flag.",
     ),
     Signature(
         "out-of-ram",
@@ -60,6 +70,7 @@ SIGNATURES = (
         r"|can't start new thread",
         "The engine ran out of memory.",
         "Close other programs, or give a smaller --context or --ram.",
+        in_scripts="Close other programs, shorten the context, or let tightfit page the experts.",
     ),
     Signature(
         "engine-too-old",
@@ -77,7 +88,14 @@ SIGNATURES = (
     ),
     Signature(
         "bad-model-file",
-        r"error loading model|not within the file bounds|invalid split file|gguf_init_\w+:",
+        r"invalid split file|failed to load GGUF split from|must be loaded with the first split",
+        "The engine cannot load the model's shards.",
+        "Keep them apart in one folder, under their own names, and name the first.",
+        bad_input=True,
+    ),
+    Signature(
+        "bad-model-file",
+        r"error loading model|not within the file bounds|gguf_init_\w+:",
         "The engine cannot load the model's file.",
         "Download it again. If that changes nothing, the file was made for another engine build.",
         bad_input=True,
@@ -102,6 +120,7 @@ SIGNATURES = (
         r"GGML_ASSERT|GGML_ABORT|fatal error",
         "The engine aborted.",
         "Run again with --verbose for its whole log.",
+        in_scripts="Try a newer build. With a quantised KV cache, try LLAMA_ATTN_ROT_DISABLE=1.",
     ),
     Signature(
         "engine-missing",
