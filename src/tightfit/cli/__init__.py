@@ -16,6 +16,7 @@ COMMANDS = (
     "plan",
     "tune",
     "bench",
+    "doctor",
     "pull",
     "engine",
     "conversations",

@@ -10,6 +10,7 @@ import click
 
 from tightfit.cli.conversations import folder_option
 from tightfit.cli.habits import ModelCommand
+from tightfit.cli.importing import model_optional, with_script
 from tightfit.cli.options import LOOPBACK, Parsed, Request, model_options
 from tightfit.cli.starting import restart, say, start, verbose_option
 from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
@@ -22,8 +23,16 @@ from tightfit.server.serve import serve as run_server
 from tightfit.units import parse_duration, parse_size
 
 
+@model_optional
 @model_options
 @click.command(cls=ModelCommand)
+@click.option(
+    "--from",
+    "script",
+    metavar="FILE",
+    help="Take the model and the settings from a launch script, less the harmful ones.",
+)
+@click.option("--entry", metavar="NAME", help="Which of its commands: a name, or a number from 1.")
 @click.option("--allow-anyone", is_flag=True, help="Listen beyond loopback without a key.")
 @click.option(
     "--idle-unload",
@@ -42,23 +51,29 @@ from tightfit.units import parse_duration, parse_size
 @click.option("--no-conversations", is_flag=True, help="Save and restore none.")
 @verbose_option
 def serve(
-    host: str | None,
-    port: int | None,
-    api_key: str | None,
+    script: str | None,
+    entry: str | None,
     allow_anyone: bool,
     idle_unload: float | None,
     folder: Path | None,
     quota: int,
     no_conversations: bool,
-    alias: str | None,
     verbose: bool,
     as_json: bool,
     **shared: Any,
 ) -> None:
     """Serve MODEL with OpenAI's and Anthropic's APIs.
 
-    With --json it prints one line with its `url` and `plan` when it is ready.
+    With --json it prints one line with its `url` and `plan` when it is ready. Beside --from,
+    MODEL may be left out, and whatever is typed wins over the script.
     """
+    if script:
+        shared = with_script(script, entry, shared, allow_anyone)
+    elif entry:
+        raise BadInput("--entry chooses among the commands of a script. Name that with --from.")
+    elif shared["model"] is None:
+        raise click.UsageError("Missing argument 'MODEL'. Name one, or a script with --from.")
+    host, port, api_key, alias = (shared[name] for name in ("host", "port", "api_key", "alias"))
     request = Request.of(shared)
     listed = os.environ.get("TIGHTFIT_API_KEY", "") if api_key is None else api_key
     keys = tuple(key.strip() for key in listed.split(",") if key.strip())

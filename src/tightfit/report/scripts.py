@@ -47,11 +47,13 @@ def _bat(program: str, name: str, flags: Sequence[Flag]) -> str:
     return f"{head}{command}\n".replace("\n", "\r\n")
 
 
-def _ps1(program: str, name: str, flags: Sequence[Flag]) -> str:
-    def quote(word: str) -> str:
-        # PowerShell ends a string at typographic quotes too.
-        return "'" + re.sub("['\u2018-\u201b]", lambda mark: mark[0] * 2, word) + "'"
+def _ps1_quoted(word: str) -> str:
+    # PowerShell ends a string at typographic quotes too.
+    return "'" + re.sub("['\u2018-\u201b]", lambda mark: mark[0] * 2, word) + "'"
 
+
+def _ps1(program: str, name: str, flags: Sequence[Flag]) -> str:
+    quote = _ps1_quoted
     rows = "".join(f"  {', '.join(map(quote, flatten([flag])))}\n" for flag in flags)
     script = f"$flags = @(\n{rows})\n& {quote(program)} @flags @args\n"
     return script if script.isascii() else f"\ufeff{script}"  # version 5 needs the mark
@@ -76,6 +78,27 @@ def _llama_swap(program: str, name: str, flags: Sequence[Flag]) -> str:
     lines = [quote(program), "--port ${PORT}", *_lines(flags, quote)]
     command = "".join(f"      {line}\n" for line in lines)
     return f"models:\n  {json.dumps(name, ensure_ascii=False)}:\n    cmd: |\n{command}"
+
+
+def typed_line(words: Sequence[str], shell: str) -> str:
+    """A command as it is typed at the prompt of `sh`, `cmd` or `powershell`."""
+
+    def quote(word: str) -> str:
+        if shell == "sh":
+            return shlex.quote(word)
+        if _PLAIN.fullmatch(word):
+            return word
+        if shell == "powershell":
+            return _ps1_quoted(word)
+        # At the prompt, only a ^ outside the quotes keeps %NAME% from being expanded.
+        parts = (re.sub(r'(\\*)("|$)', _escaped_for_windows, part) for part in word.split("%"))
+        return '"' + '"^%"'.join(parts) + '"'
+
+    return " ".join(map(quote, words))
+
+
+def _escaped_for_windows(match: re.Match[str]) -> str:
+    return 2 * match[1] + 2 * match[2]
 
 
 WRITERS = {"sh": _sh, "bat": _bat, "ps1": _ps1, "ini": _ini, "llama-swap": _llama_swap}

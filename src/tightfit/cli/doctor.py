@@ -1,0 +1,95 @@
+"""`tightfit doctor`."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from tightfit.cli.conversations import folder_option
+from tightfit.cli.importing import open_source
+from tightfit.conversations.store import default_folder
+from tightfit.doctor.checkup import check_described, check_this_machine
+from tightfit.doctor.examine import judge
+from tightfit.doctor.finding import Finding
+from tightfit.doctor.secrets import cleaned
+from tightfit.doctor.site import find_site
+from tightfit.doctor.suggestion import suggested_words
+from tightfit.machine.file import read_machine
+from tightfit.model.locate import locate
+from tightfit.report import findings as report
+from tightfit.report.scripts import typed_line
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option("-m", "--model", "spec", metavar="MODEL", help="Instead of the one the file names.")
+@click.option("--machine", type=Path, metavar="FILE", help="Judge for the machine in a TOML file.")
+@click.option("--engine", metavar="ENGINE", help="Judge for this engine, not a current llama.cpp.")
+@folder_option
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def doctor(
+    file: str | None,
+    spec: str | None,
+    machine: Path | None,
+    engine: str | None,
+    folder: Path | None,
+    as_json: bool,
+) -> None:
+    """Check a launch script, an engine's log, or this machine.
+
+    FILE is read and never run; - or a pipe gives it on standard input. The exit status is 1 if an
+    error is found.
+    """
+    source, machine = open_source(file), machine and machine.expanduser()
+    model = locate(spec, download=False) if spec else None
+    if source is None:
+        conversations = (folder or default_folder()).expanduser().absolute()
+        checkup = (
+            check_described(read_machine(machine))
+            if machine
+            else check_this_machine(engine, model.path if model else None, conversations)
+        )
+        _print(report.checkup_json(checkup) if as_json else report.checkup_lines(checkup))
+        return _exit(checkup.findings)
+
+    site = find_site(machine, engine) if source.invocations or machine else None
+    verdicts = [judge(each, source.folder, site, model) for each in source.invocations if site]
+    commands = [
+        typed_line(cleaned(suggested_words(each, spec), source.keys), _shell()) for each in verdicts
+    ]
+    lines = [
+        line
+        for verdict, command in zip(verdicts, commands, strict=True)
+        for line in ("", *report.verdict_lines(verdict, command))
+    ]
+    if source.logged or not verdicts:
+        lines += ["", click.style("The log", bold=True), *report.finding_lines(source.logged, True)]
+    whole = report.file_json(verdicts, commands, source.logged) if as_json else lines[1:]
+    _print(cleaned(whole, source.keys))
+    return _exit([*source.logged, *(finding for each in verdicts for finding in each.findings)])
+
+
+def _print(result: dict[str, Any] | Iterable[str]) -> None:
+    click.echo(json.dumps(result, indent=2) if isinstance(result, dict) else "\n".join(result))
+
+
+def _exit(findings: Sequence[Finding]) -> None:
+    if any(finding.severity == "error" for finding in findings):
+        raise click.exceptions.Exit(1)
+
+
+def _shell() -> str:
+    """The one that the user will paste a command into."""
+    if sys.platform != "win32":
+        return "sh"
+    shells = {"cmd.exe": "cmd", "bash.exe": "sh", "pwsh.exe": "powershell"}
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if (name := parent.name().lower()) in (*shells, "powershell.exe"):
+                return shells.get(name, "powershell")
+    return "powershell"

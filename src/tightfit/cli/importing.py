@@ -1,0 +1,121 @@
+"""Reading a user's script, for `doctor` and for `serve --from`."""
+
+import os
+import select
+import stat
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tightfit.cli.options import Request
+from tightfit.cli.starting import say
+from tightfit.doctor.better import Better
+from tightfit.doctor.examine import Source, judge, read_source
+from tightfit.doctor.places import is_here
+from tightfit.doctor.scripts.invocation import Invocation, shown
+from tightfit.doctor.secrets import without_keys
+from tightfit.doctor.site import find_site
+from tightfit.errors import BadInput
+from tightfit.model.locate import locate
+from tightfit.report.findings import left_out_lines
+from tightfit.runtime.survey import parse_workers
+from tightfit.settings import KNOBS
+from tightfit.text import read_stream, read_text
+
+_PIPE_SECONDS = 2  # for a first byte: a pipe may be left open by a caller that sends nothing
+
+
+def open_source(file: str | None) -> Source | None:
+    """None if there is no file, and nothing is piped in."""
+    if file not in (None, "-"):
+        path = Path(str(file)).expanduser()
+        return read_source(read_text(path), path)
+    if file is None and not _is_piped():
+        return None
+    text = read_stream(sys.stdin.buffer, "Standard input")
+    return read_source(text, None) if file or text.strip() else None
+
+
+def _is_piped() -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+        if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+            return sys.platform == "win32" or any(select.select([sys.stdin], [], [], _PIPE_SECONDS))
+        return stat.S_ISREG(mode)
+    return False
+
+
+def model_optional(command: click.Command) -> click.Command:
+    command.params[0] = click.Argument(["model"], required=False)
+    return command
+
+
+def with_script(
+    file: str, entry: str | None, typed: dict[str, Any], allow_anyone: bool
+) -> dict[str, Any]:
+    """The values of `serve`'s options, with the script's wherever none was typed."""
+    source = open_source(file)
+    if not (source and source.invocations):
+        raise BadInput(f"{file} is a log without a command in it. Give --from a launch script.")
+    invocation, request = _chosen(source.invocations, entry), Request.of(typed)
+    site = find_site(None, request.setup.engine, own_engine=True)
+    given = locate(typed["model"], download=False) if typed["model"] else None
+    verdict = judge(invocation, source.folder, site, given, request.goal)
+    launch = verdict.case.launch
+    if not given and launch.on_hub and launch.model:
+        given = locate(launch.model, download=False)
+        verdict = judge(invocation, source.folder, site, given, request.goal)
+    elif not (given or is_here(launch.model or "")):
+        lack = f"{shown(launch.model)} is not here" if launch.model else "it names no model"
+        message = f"Cannot run {file}: {lack}. Name the model: tightfit serve MODEL --from FILE."
+        raise BadInput(without_keys(message, source.keys))
+    if launch.door.locked and not (
+        launch.door.api_key or typed["api_key"] or os.environ.get("TIGHTFIT_API_KEY")
+    ):
+        raise BadInput(
+            f"{file} asks for a key that it does not hold itself. Give --api-key, or set "
+            "TIGHTFIT_API_KEY."
+        )
+    better = verdict.better
+    if allow_anyone or typed["api_key"] or typed["host"]:  # the user has seen to the door
+        left_out = tuple(each for each in better.left_out if each.code != "open-to-network")
+        better = replace(better, door=launch.door, left_out=left_out)
+    remarks = [each.message for each in verdict.findings if each.code == "broken-continuation"]
+    for line in (*remarks, *left_out_lines(better.left_out)):
+        say(without_keys(line, source.keys))
+    return _merged(typed, better)
+
+
+def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
+    goal, door = better.goal, better.door
+    no_vision = typed["no_mmproj"] or (goal.pinned.get("vision") is False and not better.projector)
+    imported = {
+        **{name: value for name, value in goal.pinned.items() if name in KNOBS},
+        **{"total_context": goal.total_context, "vram": goal.vram, "model": better.model},
+        **{"host": door.host, "port": door.port, "alias": door.alias, "api_key": door.api_key},
+        "mmproj": None if no_vision else better.projector,
+    }
+    values = typed | {name: value for name, value in imported.items() if typed[name] is None}
+    return values | {
+        "no_mmproj": no_vision,
+        "tensor_overrides": (goal.pinned.get("tensor_overrides", ()),),
+        "rpc": typed["rpc"] or ((parse_workers(better.rpc),) if better.rpc else ()),
+    }
+
+
+def _chosen(invocations: Sequence[Invocation], entry: str | None) -> Invocation:
+    if entry is None and len(invocations) == 1:
+        return invocations[0]
+    numbered = {str(number): each for number, each in enumerate(invocations, 1)}
+    if found := (numbered | {each.name: each for each in invocations if each.name}).get(
+        entry or ""
+    ):
+        return found
+    choices = (each.name or f"{number} (line {each.line})" for number, each in numbered.items())
+    problem = "The file holds several commands" if entry is None else f"The file has no {entry!r}"
+    raise BadInput(f"{problem}. Give --entry one of: {', '.join(choices)}.")

@@ -1,0 +1,126 @@
+"""A command's words and variables as llama.cpp's flags, with what is wrong in their spelling."""
+
+import difflib
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tightfit.doctor.finding import Finding
+from tightfit.doctor.known_flags import SPELLINGS, VARIABLES, KnownFlag, is_off
+from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w.-]{0,60})(=?)(.*)", re.S)
+_TYPOGRAPHIC = re.compile(r"[\u2010-\u2015\u2212][-\u2010-\u2015]?(?=[A-Za-z])")
+_ADDING_UP = ("--override-tensor", "--api-key", "--spec-type")
+_REPEATABLE = ("--lora", "--lora-scaled", "--logit-bias", "--override-kv", "--dry-sequence-breaker")
+_MOST_MISTAKES = 20
+
+
+@dataclass(frozen=True)
+class Argument:
+    flag: KnownFlag
+    spelled: str  # the flag or the variable, as the script has it
+    value: str = ""
+    on: bool = True
+
+
+def read_arguments(invocation: Invocation) -> tuple[dict[str, Argument], list[Finding]]:
+    """By each flag's last name. The command line wins over variables, and the later flag wins."""
+    findings: list[Finding] = []
+    inherited = {each.flag.name: each for each in _variables(invocation.environment, findings)}
+    typed: dict[str, Argument] = {}
+    for argument in _words(deque(invocation.words), findings):
+        name = argument.flag.name
+        if (earlier := typed.pop(name, None)) and name in _ADDING_UP:
+            argument = replace(argument, value=f"{earlier.value},{argument.value}"[:32_768])
+        elif earlier and name not in _REPEATABLE and earlier != argument:
+            message = f"{argument.spelled} is given more than once, and only the last counts."
+            findings.append(Finding("repeated-flag", "info", message, "Remove the others."))
+        typed[name] = argument
+    return inherited | typed, findings
+
+
+def _variables(environment: Mapping[str, str], findings: list[Finding]) -> Iterator[Argument]:
+    for name, value in sorted(environment.items()):
+        negated = VARIABLES.get(name.replace("_ARG_NO_", "_ARG_"))
+        if flag := VARIABLES.get(name):
+            if value and (flag.values or flag.off or not is_off(value)):
+                yield Argument(flag, name, value.strip(), bool(flag.values) or not is_off(value))
+        elif negated and negated.off:
+            yield Argument(negated, name, on=False)
+        elif name.startswith("LLAMA_ARG_"):
+            findings.append(unknown_flag(name, list(VARIABLES), "ignores it"))
+
+
+def _words(words: deque[str], findings: list[Finding]) -> Iterator[Argument]:
+    last = "the program"
+    while words and len(findings) < _MOST_MISTAKES:
+        word = _with_plain_dashes(words.popleft(), findings)
+        if not (match := _FLAG.fullmatch(word)):
+            findings.append(_stray(word, last))
+            continue
+        spelled, equals, attached = match.groups()
+        last = spelled = spelled.replace("_", "-") if spelled.startswith("--") else spelled
+        if not (flag := SPELLINGS.get(spelled)):
+            last = re.sub(r"(?i)(api-?key).+", r"\1...", spelled)  # the key may be stuck to it
+            findings.append(unknown_flag(last, list(SPELLINGS), "refuses to start with it"))
+            if not (equals or attached) and words and not _is_flag(words[0]):
+                words.popleft()  # its value, which might be a secret
+        elif equals or attached:
+            findings.append(_syntax(f"{spelled} and its value are one word", "Put them apart."))
+            value = attached.strip()
+            on = spelled in flag.on
+            yield Argument(flag, spelled, value, on if flag.values else on != is_off(value))
+        elif not flag.values:
+            yield Argument(flag, spelled, on=spelled in flag.on)
+        elif words and not _is_known(words[0]):
+            values = [words.popleft() for _ in range(min(flag.values, len(words)))]
+            yield Argument(flag, spelled, " ".join(values))
+        elif flag.setting == "flash_attention":  # it was a switch until 2025
+            findings.append(_syntax(f"{spelled} has no value", f"Write {spelled} on."))
+            yield Argument(flag, spelled, "on")
+        else:
+            message, fix = f"{spelled} has no value.", "Give it one, or leave it out."
+            findings.append(Finding("bad-value", "error", message, fix, harmful=(spelled,)))
+
+
+def unknown_flag(name: str, known: list[str], effect: str, engine: str = "llama.cpp") -> Finding:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    hint = f"Did you mean {close[0]}?" if close else "Leave it out, unless your build has it."
+    message = f"{engine} has no {name}, and {effect}. It may be a fork's, or mistyped."
+    return Finding("unknown-flag", "warning", message, hint, harmful=(name,))
+
+
+def _is_flag(word: str) -> bool:
+    return bool(_FLAG.match(word) or _TYPOGRAPHIC.match(word))
+
+
+def _is_known(word: str) -> bool:
+    return _with_plain_dashes(word, []).partition("=")[0].replace("_", "-") in SPELLINGS
+
+
+def _with_plain_dashes(word: str, findings: list[Finding]) -> str:
+    if not (dash := _TYPOGRAPHIC.match(word)):
+        return word
+    bare = word[dash.end() :]
+    findings.append(_syntax("A flag starts with a typographic dash", "Type its hyphens anew."))
+    return f"-{bare}" if f"-{bare}" in SPELLINGS else f"--{bare}"
+
+
+def _syntax(mistake: str, fix: str) -> Finding:
+    return Finding("flag-syntax", "warning", f"{mistake}, which llama.cpp refuses.", fix)
+
+
+def _stray(word: str, last: str) -> Finding:
+    """The word is not quoted, since it might be the rest of a key."""
+    if word.startswith(UNKNOWN):
+        name = re.split(r"(?<=[\w)}%`])[^\w)}%`]", shown(word))[0]
+        message = f"Only running the script would tell which flags {name} adds."
+        return Finding("unresolved-value", "info", message, "Write them out to have them checked.")
+    return Finding(
+        "stray-argument",
+        "error",
+        f"A word after {last} belongs to no flag, so llama.cpp refuses to start.",
+        "Put quotes around a value with spaces, and -m before the model.",
+    )

@@ -1,0 +1,134 @@
+"""A script's model and settings for `tightfit serve`, less the harmful ones."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tightfit.doctor.finding import Finding
+from tightfit.doctor.launch import Door
+from tightfit.doctor.outcome import PLACEMENT
+from tightfit.doctor.places import is_here
+from tightfit.doctor.rules.case import Case
+from tightfit.doctor.scripts.invocation import UNKNOWN
+from tightfit.doctor.site import Site
+from tightfit.engine.flags import MATCHES_NOTHING
+from tightfit.errors import BadInput
+from tightfit.model.shape import shape_of
+from tightfit.plan.planner import make_plan
+from tightfit.settings import Goal
+
+# Settings that depend on each other go together, whether one is typed or all are in the way.
+_TOGETHER = (
+    ("context", "total_context"),
+    ("kv_k", "kv_v"),
+    ("spec_type", "draft_tokens"),
+    ("rope_scale", "rope_freq_scale"),
+)
+_GIVEN_UP_IN_TURN = (
+    (*PLACEMENT, "gpu_expert_cache"),
+    ("prompt_cache", "checkpoints", "repack"),
+    ("ubatch", "op_offload", "vision_on_gpu", "flash_attention"),
+    ("spec_type", "draft_tokens"),
+    ("kv_k", "kv_v"),
+)
+_DONE_ANYWAY = ("--jinja", "--fit", "--load-mode", "--no-mmproj", "--api-key-file")
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    setting: str  # as the script has it
+    reason: str
+    code: str | None = None  # of the finding, if that is the reason
+
+
+@dataclass(frozen=True)
+class Better:
+    model: str | None
+    projector: str | None
+    goal: Goal
+    door: Door
+    left_out: tuple[LeftOut, ...]
+    rpc: str | None = None
+
+
+def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Goal) -> Better:
+    """What was `typed` beside the script wins."""
+    launch, pins, others = case.launch, dict(case.launch.pins), dict(case.launch.others)
+    door, projector, rpc = launch.door, launch.projector, others.pop("--rpc", "")
+    left_out: dict[str, LeftOut] = {}
+
+    def leave_out(name: str, reason: str, code: str | None = None) -> None:
+        pins.pop(name, None)
+        others.pop(name, None)
+        setting = launch.spelled.get(name, name)
+        left_out.setdefault(setting, LeftOut(setting, reason, code))
+
+    for name in _overridden(typed):
+        pins.pop(name, None)
+    for finding in findings:
+        for name in finding.harmful:
+            if name in pins or name.startswith(("-", "LLAMA_")):
+                leave_out(name, finding.message, finding.code)
+        door = replace(door, host=None) if "--host" in finding.harmful else door
+    if projector and not is_here(projector) and case.model:
+        projector = None
+    if "chat_template" in pins and not is_here(pins["chat_template"]) and case.model:
+        leave_out("chat_template", "The file is not here.")
+    if "draft_tokens" in pins and pins.get("spec_type") != "draft-mtp":
+        leave_out("draft_tokens", "It is only for --spec-type draft-mtp.")
+    if pins.get("tensor_overrides") == (MATCHES_NOTHING,):
+        del pins["tensor_overrides"]
+    if pins.get("slots", 1) == 1:
+        pins.pop("kv_unified", None)
+    for name in list(others):
+        if name not in _DONE_ANYWAY and not (name == "--device" and launch.cpu_only):
+            leave_out(name, "tightfit has no such setting.")
+
+    def goal_without(names: Sequence[str]) -> Goal:
+        goal = _goal({name: value for name, value in pins.items() if name not in names}, typed)
+        goal = goal if others.get("--no-mmproj") is None else _pinning(goal, vision=False)
+        return replace(goal, vram=0) if launch.cpu_only and typed.vram is None else goal
+
+    for name in _in_the_way(case, site, goal_without):
+        if name in pins:
+            leave_out(name, "No plan for this model and machine works with it.")
+    left = tuple(left_out.values())
+    workers = rpc if rpc and UNKNOWN not in rpc else None
+    return Better(launch.model, projector, goal_without(()), door, left, workers)
+
+
+def _overridden(typed: Goal) -> Iterator[str]:
+    names = {*typed.pinned, *(() if typed.total_context is None else ("total_context",))}
+    yield from names
+    yield from (name for group in _TOGETHER if names & set(group) for name in group)
+
+
+def _goal(pins: Mapping[str, Any], typed: Goal) -> Goal:
+    """-c becomes --context wherever the two mean the same."""
+    pinned = {**pins, **typed.pinned}
+    total = pinned.pop("total_context", typed.total_context)
+    if total and typed.total_context is None and (pins.get("slots", 1) == 1):
+        pinned, total = {"context": total, **pinned}, None
+    return replace(typed, pinned=pinned, total_context=total)
+
+
+def _pinning(goal: Goal, **pins: Any) -> Goal:
+    return replace(goal, pinned={**pins, **goal.pinned})
+
+
+def _in_the_way(
+    case: Case, site: Site, goal_without: Callable[[Sequence[str]], Goal]
+) -> Sequence[str]:
+    """The fewest groups without which a plan fits. If none does, the planner is left to say so."""
+    if case.model is None or "--rpc" in case.launch.others:
+        return ()
+    shape, groups = shape_of(case.model), _GIVEN_UP_IN_TURN
+    several = (sum(groups[:count], ()) for count in range(2, len(groups) + 1))
+    for names in ((), *groups, *several):
+        goal = goal_without(names)
+        machine = replace(site.machine, gpus=()) if goal.vram == 0 else site.machine
+        with suppress(BadInput):
+            if make_plan(shape, machine, goal, site.engine).fits:
+                return names
+    return ()

@@ -1,0 +1,71 @@
+"""From the text of a script or a log to a report."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tightfit.doctor.better import Better, better_launch
+from tightfit.doctor.finding import Finding, worst_first
+from tightfit.doctor.llama_launch import keys_of, llama_launch
+from tightfit.doctor.logs import is_log, log_findings
+from tightfit.doctor.outcome import outcome_of
+from tightfit.doctor.rules import apply_rules
+from tightfit.doctor.rules.case import Case
+from tightfit.doctor.scripts.forms import read_mentions, read_script
+from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation
+from tightfit.doctor.secrets import named_keys, printable
+from tightfit.doctor.site import Site, model_of
+from tightfit.errors import BadInput
+from tightfit.model.model import Model
+from tightfit.settings import Goal
+from tightfit.units import MiB
+
+_LARGEST_SCRIPT = MiB
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file that has been read, but not yet judged."""
+
+    folder: Path
+    invocations: tuple[Invocation, ...]
+    logged: tuple[Finding, ...]
+    keys: frozenset[str] = field(repr=False)  # to be kept out of all that is printed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    case: Case
+    findings: tuple[Finding, ...]
+    better: Better
+
+
+def read_source(text: str, path: Path | None) -> Source:
+    """`path` is None for standard input."""
+    text = printable(text).replace(UNKNOWN, "")
+    folder, ending = (path.absolute().parent, path.suffix) if path else (Path(), "")
+    logged = is_log(text, ending)
+    if logged or len(text) > _LARGEST_SCRIPT:
+        # A server that restarts logs its command each time.
+        found = list({each.words: each for each in read_mentions(text, str(folder))}.values())
+    else:
+        found = read_script(text, ending, str(folder))
+    if not (found or logged):
+        raise BadInput(
+            f"{path or 'Standard input'} holds no command for llama-server or ninfer-serve, and "
+            "is not the log of one. Give a launch script, a preset, or an engine's output."
+        )
+    keys = frozenset().union(*map(keys_of, found), named_keys(text) if logged else ())
+    return Source(folder, tuple(found), worst_first(log_findings(text) if logged else ()), keys)
+
+
+def judge(
+    invocation: Invocation, folder: Path, site: Site, given: Model | None, typed: Goal | None = None
+) -> Verdict:
+    launch = llama_launch(invocation, folder, site.dialect)
+    model, lacking = model_of(launch, given)
+    case = Case(launch, site.machine, model, outcome_of(launch, site, model))
+    findings = worst_first(
+        replace(finding, line=finding.line or invocation.line)
+        for finding in (*launch.findings, *apply_rules(case), *lacking)
+    )
+    return Verdict(case, findings, better_launch(case, site, findings, typed or Goal()))

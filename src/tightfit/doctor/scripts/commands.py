@@ -1,0 +1,103 @@
+"""Pick the engine's commands out of a script's statements."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+
+from tightfit.doctor.scripts.docker import read_run
+from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
+from tightfit.doctor.scripts.sh import Sh
+
+PROGRAMS = r"llama-server|llama-cli|ninfer-serve"
+_PROGRAM = re.compile(rf"(?i)({PROGRAMS})(?:[-_][\w.-]+)?(?:\.exe)?")
+_FLAG = re.compile(r"[-\u2013\u2014]{1,2}[A-Za-z]")
+_WRAPPERS = (
+    *("exec", "sudo", "env", "nohup", "time", "nice", "taskset", "numactl", "setsid", "stdbuf"),
+    *("caffeinate", "timeout", "command", "start", "call", "cmd", "wsl", "screen", "tmux"),
+    *("sh", "bash", "eval", "invoke-expression", "prime-run", "systemd-run"),
+)
+_OTHERS = re.compile(r"echo|printf|write-\w+|tightfit|uvx?|python[\d.]*|llama-[\w-]+|ninfer\w+")
+_NOT_A_LAUNCH = {"--version", "--help", "-h", "--list-devices"}
+
+
+def invocations(statements: Iterable[Statement], nested: bool = False) -> Iterator[Invocation]:
+    for statement in _mended(statements):
+        if found := _invocation(statement):
+            if not _NOT_A_LAUNCH & set(found.words):
+                yield found
+        elif not nested and _name(statement.words[0]) in _WRAPPERS:  # as in bash -c "..."
+            for inner in invocations(Sh(statement.words[-1]).statements(), nested=True):
+                environment = {**statement.environment, **inner.environment}
+                yield replace(inner, line=statement.line, environment=environment)
+
+
+def _mended(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """A line that starts with a flag was meant for the command before it."""
+    last = None
+    for statement in statements:
+        if last and _FLAG.match(statement.words[0]):
+            last.words += statement.words
+            why = "it starts with a flag, and the line before it is not continued"
+            last.breaks += [(statement.line, why), *statement.breaks]
+            continue
+        if last:
+            yield last
+        last = statement
+    if last:
+        yield last
+
+
+def _invocation(statement: Statement) -> Invocation | None:
+    words, head = statement.words, _name(statement.words[0])
+    wrapped = head in _WRAPPERS
+    found = Invocation(
+        "llama-server", (), statement.line, breaks=tuple(statement.breaks), folder=statement.folder
+    )
+    for index, word in enumerate(words[: 32 if wrapped else 1]):
+        name, rest = _name(word), words[index + 1 :]
+        assigned = (each.partition("=") for each in words[:index] if each.startswith("LLAMA_"))
+        environment = statement.environment | {key: value for key, _, value in assigned}
+        if name in ("docker", "podman") and "run" in rest[:2]:
+            return _in_container(found, rest[rest.index("run") + 1 :], environment)
+        if name == "llama" and rest[:1] == ["serve"]:
+            return replace(found, words=tuple(rest[1:]), environment=environment)
+        # After `start`, the window's title may name the program too.
+        titles = wrapped and any(_PROGRAM.fullmatch(_name(each)) for each in _leading(rest))
+        if (program := _PROGRAM.fullmatch(name)) and not titles:
+            return replace(found, program=program[1], words=tuple(rest), environment=environment)
+    rest = words[len(_leading(words)) :]
+    if _names_a_model(rest) and not any(_OTHERS.fullmatch(_name(x)) for x in _leading(words)):
+        return replace(found, words=tuple(rest), environment=statement.environment)
+    return None
+
+
+def _in_container(
+    found: Invocation, words: list[str], outside: dict[str, str]
+) -> Invocation | None:
+    image, rest, environment, container = read_run(words, outside)
+    return in_image(replace(found, environment=environment, container=container), image, rest)
+
+
+def in_image(found: Invocation, image: str, words: list[str]) -> Invocation | None:
+    if words and (program := _PROGRAM.fullmatch(_name(words[0]))):
+        return replace(found, program=program[1], words=tuple(words[1:]))
+    if re.search(r"llama[.-]?(cpp|server)", image) or _names_a_model(words):
+        return replace(found, words=tuple(words[words[:1] in (["--server"], ["-s"]) :]))
+    return None
+
+
+def _names_a_model(words: list[str]) -> bool:
+    """How a program is told that goes by another name, or by a variable that is not set."""
+    if not {"-m", "--model", "-hf"} & set(words):
+        return False
+    has_file = any(word.lower().endswith(".gguf") for word in words)
+    return has_file or (any(UNKNOWN in word for word in words) and "-ngl" in words)
+
+
+def _leading(words: list[str]) -> list[str]:
+    return list(takewhile(lambda word: not _FLAG.match(word), words))
+
+
+def _name(word: str) -> str:
+    return re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")

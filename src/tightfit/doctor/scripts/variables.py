@@ -1,0 +1,46 @@
+"""A script's variables. Each is expanded as it is assigned, so none can refer to itself."""
+
+from collections.abc import Sequence
+
+from tightfit.doctor.scripts.invocation import UNKNOWN
+
+_LONGEST = 32_768  # what Windows allows a whole command line
+_ALLOWANCE = 2_000_000  # characters that all of a script's expansions may add up to
+_HOMES = ("HOME", "USERPROFILE")
+_FOR_THE_ENGINE = ("LLAMA_ARG_", "LLAMA_API_KEY", "HF_TOKEN")
+_MOST_EXPORTED = 512
+
+
+class Variables:
+    """Only what the script sets is known: our own environment is not the script's."""
+
+    def __init__(self, ignore_case: bool = False) -> None:
+        self._key = str.upper if ignore_case else str
+        self._values: dict[str, list[str]] = {home: ["~"] for home in _HOMES}
+        self._exported: set[str] = set()
+        self._left = _ALLOWANCE
+
+    def assign(self, name: str, words: Sequence[str]) -> None:
+        too_long = sum(len(word) + 1 for word in words) > _LONGEST
+        self._values[self._key(name)] = [f"{UNKNOWN}${name}"] if too_long else list(words)
+
+    def forget(self, name: str) -> None:
+        self._values.pop(self._key(name), None)
+
+    def export(self, name: str) -> None:
+        if self._key(name).startswith(_FOR_THE_ENGINE) and len(self._exported) < _MOST_EXPORTED:
+            self._exported.add(self._key(name))
+
+    def words(self, name: str) -> list[str] | None:
+        words = self._values.get(self._key(name))
+        if words is None or self._left < 0:
+            return None
+        self._left -= sum(len(word) + 1 for word in words)
+        return list(words)
+
+    def text(self, name: str) -> str | None:
+        return None if (words := self.words(name)) is None else " ".join(words)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {name: " ".join(self._values[name]) for name in self._exported & self._values.keys()}

@@ -1,0 +1,118 @@
+"""llama-swap's configuration, and Docker Compose's."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import yaml
+
+from tightfit.doctor.scripts.batch import split_windows
+from tightfit.doctor.scripts.commands import in_image, invocations
+from tightfit.doctor.scripts.docker import describe
+from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
+from tightfit.doctor.scripts.sh import Sh
+from tightfit.doctor.scripts.variables import Variables
+from tightfit.doctor.secrets import printable
+from tightfit.errors import BadInput
+
+_MACRO = re.compile(r"\$\{([\w.-]{1,99})\}")
+_WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\|\.exe\b")
+_DEEPEST = 8  # macros within macros, and mappings merged into mappings
+ASSIGNED_PORT = f"{UNKNOWN}${{PORT}}"
+
+
+def read_yaml(text: str) -> Iterator[Invocation]:
+    try:
+        # Nodes keep their line numbers, and an alias is not copied out.
+        top = _mapping(yaml.compose(text, yaml.SafeLoader))
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)  # its message would quote the line
+        place = f"Line {mark.line + 1}" if mark else "The file"
+        raise BadInput(f"{place} is not valid YAML. Check its indentation and quotes.") from None
+    macros = Variables()
+    for name, node in _mapping(top.get("models")).items():
+        entry = _mapping(node)
+        defined = _mapping(top.get("macros")) | _mapping(entry.get("macros"))
+        yield from _swapped(name, entry, {key: _text(x) for key, x in defined.items()}, macros)
+    for name, node in _mapping(top.get("services")).items():
+        if found := _service(name, node):
+            yield found
+
+
+def _swapped(
+    name: str, entry: dict[str, yaml.Node], macros: dict[str, str], store: Variables
+) -> Iterator[Invocation]:
+    if "cmd" not in entry:
+        return
+    macros = macros | {"MODEL_ID": name}
+    for key, value in macros.items():
+        store.assign(key, [value])
+
+    def expand(match: re.Match[str]) -> str:
+        return (store.text(match[1]) if match[1] in macros else None) or (
+            "" if macros.get(match[1]) == "" else match[0]
+        )
+
+    command = _text(entry["cmd"])
+    for _ in range(_DEEPEST):
+        command = _MACRO.sub(expand, command)
+    # No shell reads it: lines are joined, with or without a backslash.
+    lines = (line.strip() for line in _MACRO.sub(rf"{UNKNOWN}\g<0>", command).split("\n"))
+    command = " ".join(line.removesuffix("\\") for line in lines if not line.startswith("#"))
+    environment = dict(each.partition("=")[::2] for each in _entries(entry.get("env")))
+    if words := _split(command):
+        statement = Statement(entry["cmd"].start_mark.line + 1, words, environment)
+        yield from (replace(found, name=name) for found in invocations([statement]))
+
+
+def _service(name: str, node: yaml.Node) -> Invocation | None:
+    entry = _mapping(node)
+    keys = {"environment": "--env", "volumes": "--volume", "ports": "--publish"}
+    options = {flag: list(map(_interpolated, _entries(entry.get(x)))) for x, flag in keys.items()}
+    options["--network"] = [_text(entry.get("network_mode"))]
+    if entry.keys() & {"gpus", "deploy", "runtime", "devices"}:
+        options["--gpus"] = []
+    image, command = _text(entry.get("image")), entry.get("command")
+    environment, container = describe(image, options, {})
+    words = list(map(_interpolated, _entries(command))) or _split(_interpolated(_text(command)))
+    line = node.start_mark.line + 1
+    found = Invocation("llama-server", (), line, environment, name, container=container)
+    return in_image(found, image, words)
+
+
+def _interpolated(text: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        words = [word for each in Sh(f': "{match[0]}"').statements() for word in each.words]
+        return " ".join(words[1:])
+
+    return re.sub(r"\$\{[^{}]{1,999}\}|\$\w+", value, text)
+
+
+def _split(command: str) -> list[str]:
+    if _WINDOWS_PATH.search(command) or "'" not in re.sub(r'"[^"]*"', "", command):
+        return split_windows(command)
+    words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command)
+    return [re.sub(r"""'([^']*)'|"([^"]*)\"""", r"\1\2", word) for word in words]
+
+
+def _mapping(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    """With the entries of those that it merges, under its own."""
+    found: dict[str, yaml.Node] = {}
+    for _ in range(_DEEPEST):
+        if not isinstance(node, yaml.MappingNode):
+            break
+        own = {_text(key): value for key, value in node.value}
+        node = own.pop("<<", None)
+        found = own | found
+    return found
+
+
+def _entries(node: yaml.Node | None) -> list[str]:
+    if isinstance(node, yaml.SequenceNode):
+        return [_text(each) for each in node.value]
+    return [f"{key}={_text(value)}" for key, value in _mapping(node).items()]
+
+
+def _text(node: yaml.Node | None) -> str:
+    """YAML's escapes can spell control characters."""
+    return printable(node.value) if isinstance(node, yaml.ScalarNode) else ""

@@ -1,0 +1,95 @@
+"""The machine and the engine that a script is judged for, and the model that it names."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tightfit.doctor.finding import Finding
+from tightfit.doctor.launch import Launch
+from tightfit.doctor.places import is_here
+from tightfit.doctor.scripts.invocation import shown
+from tightfit.engine.catalogue import choose_driver
+from tightfit.engine.flags import Dialect
+from tightfit.engine.llama_server import LlamaServerDriver
+from tightfit.errors import BadInput
+from tightfit.machine.devices import usable_gpus
+from tightfit.machine.file import read_machine
+from tightfit.machine.machine import Machine
+from tightfit.machine.nvml import nvidia_cards
+from tightfit.machine.probe import probe
+from tightfit.model.locate import locate
+from tightfit.model.model import Model, load_projector
+from tightfit.model.shape import shape_of
+from tightfit.model.spec import HubSpec, parse_spec
+from tightfit.model.store import Shelf
+from tightfit.plan.plan import Capabilities
+
+
+@dataclass(frozen=True)
+class Site:
+    machine: Machine
+    engine: Capabilities
+    dialect: Dialect | None = None  # of a llama-server that was named
+
+
+def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = False) -> Site:
+    """For a current llama.cpp, unless an engine is named or tightfit is to run it on its own."""
+    if machine_file and not engine:
+        return Site(read_machine(machine_file), Capabilities())
+    cards = nvidia_cards()
+    driver, description = choose_driver(engine)
+    # The script has an engine of its own, which may use a card that ours cannot.
+    gpus = usable_gpus(description.devices, cards) or cards
+    machine = read_machine(machine_file) if machine_file else probe(gpus=gpus)
+    if own_engine:  # the script's spelling does not matter then
+        return Site(machine, description.capabilities)
+    dialect = driver.dialect if engine and isinstance(driver, LlamaServerDriver) else None
+    return Site(machine, description.capabilities if engine else Capabilities(), dialect)
+
+
+def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Finding]]:
+    """With the projector that the script would load. Nothing is fetched on a script's word."""
+    try:
+        model = given or _named(launch)
+        if model is None:
+            return None, [_no_model(launch)]
+        shape_of(model)
+        if launch.projector and is_here(launch.projector):
+            return replace(model, projector=load_projector(Path(launch.projector))), []
+    except BadInput as error:
+        fix = "Or give --model another file, to have the rest checked."
+        return None, [Finding("bad-model-file", "error", str(error), fix)]
+    if launch.projector and not model.projector:
+        return model, [
+            Finding(
+                "projector-not-found",
+                "info",
+                f"{shown(launch.projector)} is not here, so the figures leave vision out.",
+                "Allow for the file's size and about 512 MiB more on the GPU.",
+                harmful=("--mmproj",),
+            )
+        ]
+    finds_its_own = launch.on_hub and "--no-mmproj" not in launch.others
+    return (model if launch.projector or finds_its_own else replace(model, projector=None)), []
+
+
+def _named(launch: Launch) -> Model | None:
+    if not launch.model:
+        return None
+    if not launch.on_hub:
+        return locate(launch.model, download=False) if is_here(launch.model) else None
+    try:
+        spec = parse_spec(launch.model)
+    except BadInput:
+        return None
+    stored = isinstance(spec, HubSpec) and Shelf.of_repo(spec.repo).find(spec.quant)
+    return locate(launch.model, download=False) if stored else None
+
+
+def _no_model(launch: Launch) -> Finding:
+    lack = f"{shown(launch.model)} is not here" if launch.model else "The command names no model"
+    return Finding(
+        "model-not-found",
+        "info",
+        f"{lack}, so memory and the trained context were not checked.",
+        "Give --model a file, or org/repo:QUANT, of which only the header is fetched.",
+    )

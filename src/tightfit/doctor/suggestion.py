@@ -1,0 +1,30 @@
+"""The words of the `tightfit` command that replaces a script's."""
+
+from tightfit.doctor.examine import Verdict
+from tightfit.doctor.scripts.invocation import UNKNOWN
+from tightfit.settings import KNOBS, spell
+
+
+def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
+    """`model` stands in for the script's. MODEL and KEY are for the user to fill in."""
+    better, program = verdict.better, verdict.case.launch.invocation.program
+    named = model or (better.model if better.model and UNKNOWN not in better.model else "MODEL")
+    goal, door, serves = better.goal, better.door, program != "llama-cli"
+    words = ["tightfit", "serve" if serves else "run", f"./{named}" if named[0] == "-" else named]
+    valued: dict[str, object] = {"--ctx-size": goal.total_context, "--vram": goal.vram}
+    if better.projector and UNKNOWN not in better.projector:
+        valued["--mmproj"] = better.projector
+    for name, value in goal.pinned.items():
+        if name == "vision":
+            words += ["--no-mmproj"] * (not value and not better.projector)
+        elif isinstance(value, bool):
+            words.append((KNOBS[name].flags if value else KNOBS[name].off_flags)[-1])
+        else:
+            words += [KNOBS[name].flags[0], spell(name, value)]
+    valued["--rpc"] = better.rpc
+    if serves:
+        valued |= {"--host": door.host, "--port": door.port, "--alias": door.alias}
+        valued["--api-key"] = "KEY" if door.locked else None
+    for flag, value in valued.items():
+        words += [] if value is None else [flag, str(value)]
+    return words

@@ -1,0 +1,151 @@
+"""Lines in a log that give a problem away, though the engine may run on.
+
+Those that explain why an engine ended are in `engine/failures.py`, for the supervisor too.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tightfit.doctor.finding import Severity
+
+
+@dataclass(frozen=True)
+class Symptom:
+    code: str
+    severity: Severity
+    pattern: str
+    cause: str
+    fix: str
+    holds: Callable[[re.Match[str]], bool] = bool
+    quoted: bool = True  # not where the line may hold a prompt or an answer
+
+
+_NUMBER = r"(\d{1,12}(?:\.\d+)?)"
+
+SYMPTOMS = (
+    Symptom(
+        "gpu-not-used",
+        "warning",
+        r"no usable GPU found|failed to initialize (CUDA|ROCm)|offloaded 0/\d+ layers to GPU"
+        r"|ggml_vulkan: No devices found",
+        "The model runs on the CPU alone.",
+        "`tightfit engine install` fetches a build for the card. CUDA 13 has no code for Pascal.",
+    ),
+    Symptom(
+        "killed",
+        "error",
+        r"^Killed$|: line \d+: +\d+ Killed|(?i:exit(ed)?( with)?( code| status)?):? 137\b"
+        r"|OOMKilled|Out of memory: Killed process",
+        "The engine was killed, as happens when RAM runs out.",
+        "Lower --cache-ram and --ctx-checkpoints. Under WSL2, raise `memory=` in .wslconfig.",
+    ),
+    Symptom(
+        "ram-overflow",
+        "warning",
+        rf"cache state: \d+ prompts, {_NUMBER} MiB \(limits: {_NUMBER} MiB",
+        "The prompt cache has outgrown its limit.",
+        "Lower --ctx-checkpoints, which each cached prompt carries, and --cache-ram.",
+        lambda match: float(match[1]) > float(match[2]) > 0,
+    ),
+    Symptom(
+        "auto-fit-off",
+        "warning",
+        r"failed to fit params to free device memory: .*already set by user",
+        "The model does not fit, and llama.cpp moved no weights because a flag places them.",
+        "Leave out -ngl, -ot, -ts and --n-cpu-moe, or correct them. Check the context it kept.",
+    ),
+    Symptom(
+        "vram-tight",
+        "warning",
+        rf"compute buffer size of +{_NUMBER} MiB, does not match expectation of +{_NUMBER} MiB",
+        "A compute buffer grew after the start, which a full card does not survive.",
+        "Leave about 512 MiB of VRAM free, or use a smaller -ub.",
+        lambda match: float(match[1]) > float(match[2]),
+    ),
+    Symptom(
+        "vision-memory",
+        "info",
+        r"estimated memory usage of mmproj is",
+        "The vision projector takes memory of its own, part of it only at the first picture.",
+        "If a picture runs out of VRAM, add --no-mmproj-offload.",
+    ),
+    Symptom(
+        "default-slots",
+        "info",
+        r"n_parallel is set to auto, using n_parallel = [2-9]",
+        "Each of the default slots has its own recurrent state, which can push layers off the GPU.",
+        "Add -np 1, unless several conversations run at once.",
+    ),
+    Symptom(
+        "mixed-kv-types",
+        "warning",
+        r"\bK \((\w+)\): +[\d.]+ MiB, V \((\w+)\): +[1-9]",
+        "Default CUDA builds run attention on the CPU for unequal K and V types.",
+        "Give -ctk and -ctv the same type: f16, q8_0 or q4_0.",
+        lambda match: match[1] != match[2],
+    ),
+    Symptom(
+        "drafts-may-slow",
+        "warning",
+        rf"draft acceptance(?: rate)? = {_NUMBER}",
+        "Most drafts are rejected, so they probably cost more than they save.",
+        "Lower --spec-draft-n-max, or leave out --spec-type. `tightfit tune` measures it.",
+        lambda match: float(match[1]) < 0.5,
+    ),
+    Symptom(
+        "fused-kernel-off",
+        "warning",
+        r"fused Gated Delta Net \(\w+\) not supported, set to disabled",
+        "A fused kernel is off, as happens when the first layer is on the CPU. Prompts are slower.",
+        "Keep every layer on the GPU, and move only experts or FFNs to RAM.",
+    ),
+    Symptom(
+        "prompt-reprocessed",
+        "warning",
+        r"forcing full prompt re-processing|erased invalidated context checkpoint",
+        "A prompt was read again. That is harmless for a new conversation; at every turn, it "
+        "means that the template or the client changes earlier text.",
+        "Keep earlier reasoning with --reasoning-preserve, and allow some --ctx-checkpoints.",
+    ),
+    Symptom(
+        "prompt-prefix-changed",
+        "info",
+        rf"selected slot by LCP similarity, (?:f_)?sim_best = {_NUMBER}(?:.*f_keep = {_NUMBER})?",
+        "Only a part of a prompt matched the cached one. The client may be changing its start.",
+        "For Claude Code, set CLAUDE_CODE_ATTRIBUTION_HEADER=0, or use a newer build.",
+        lambda match: float(match[2] or match[1]) < 0.7,
+    ),
+    Symptom(
+        "slot-save-unreliable",
+        "warning",
+        r'n_restored"? ?[:=] ?[1-9](?s:.{0,4000}?)cache_n"? ?[:=] ?(\d+)',
+        "A slot was restored, and the next request reused none of it.",
+        "Use a build that saves checkpoints with the slot. `tightfit serve` checks what is reused.",
+        lambda match: match[1] == "0",
+        quoted=False,
+    ),
+    Symptom(
+        "slot-save-unreliable",
+        "warning",
+        r"feature is not supported by multimodal|POST /slots/\d+\S* \S+ 501\b",
+        "This build refused to save a slot, as older ones do with a vision projector loaded.",
+        "Use a newer build, or --no-mmproj.",
+    ),
+    Symptom(
+        "slow-model-path",
+        "warning",
+        r"(loading model|key-value pairs and \d+ tensors from) '?/mnt/[a-z]/",
+        "The model is on a Windows drive, which WSL2 reads at 90 to 250 MB/s.",
+        "Copy it into the Linux file system, such as ~/models.",
+    ),
+    Symptom(
+        "thinking-used-budget",
+        "warning",
+        r'"finish_reason": ?"length"(?s:.{0,200}?)"content": ?""'
+        r'|"content": ?"",\s*"reasoning_content"(?s:.{0,4000}?)"finish_reason": ?"length"',
+        "An answer came back empty: thinking used all of max_tokens.",
+        "Allow more, or cap the thinking with --reasoning-budget. tightfit leaves room itself.",
+        quoted=False,
+    ),
+)

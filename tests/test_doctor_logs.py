@@ -1,0 +1,111 @@
+"""Engines' logs. The numbers are those of the field's failures; the lines are from reports."""
+
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tightfit.doctor.examine import read_source
+from tightfit.engine.failures import diagnose
+
+FATAL = [
+    (1, "allocating 1401.75 MiB on device 0: cudaMalloc failed: out of memory\n"
+        "failed to initialize the context: failed to allocate compute pp buffers", "out-of-vram"),
+    (3, "CUDA error: out of memory", "out-of-vram"),
+    (19, "CUDA error: no kernel image is available for execution on the device",
+        "wrong-cuda-build"),
+    (19, "forward compatibility was attempted on non supported HW", "wrong-cuda-build"),
+    (20, "CUDA error: invalid argument", "wrong-cuda-build"),
+    (21, "quantized V cache was requested, but this requires Flash Attention", "bad-cache-type"),
+    (23, "error loading model: missing tensor 'blk.40.ssm_conv1d.weight'", "engine-too-old"),
+    (24, "check_tensor_dims: tensor 'blk.0.ssm_beta.weight' not found\n"
+         "error loading model", "engine-too-old"),
+    (25, "invalid split file name", "bad-model-file"),
+    (25, "failed to load GGUF split from a-00002-of-00002.gguf", "bad-model-file"),
+    (25, "model must be loaded with the first split", "bad-model-file"),
+    (26, "data is not within the file bounds, model is corrupted or incomplete", "bad-model-file"),
+    (0, "error: invalid argument: --no-mmap", "removed-flag"),
+]  # fmt: skip
+TELLING = [
+    (2, "failed to fit params to free device memory: n_gpu_layers already set by user to 99, abort",
+        "auto-fit-off"),
+    (5, "CUDA0 compute buffer size of 549.3302 MiB, does not match expectation of 493.0000 MiB",
+        "vram-tight"),
+    (6, "[mtmd] estimated memory usage of mmproj is 2447.80 MiB", "vision-memory"),
+    (7, "n_parallel is set to auto, using n_parallel = 4 and kv_unified = true", "default-slots"),
+    (9, "size = 1040.00 MiB, K (q8_0):  680.00 MiB, V (q4_0):  360.00 MiB", "mixed-kv-types"),
+    (10, "draft acceptance = 0.42000 (  42 accepted /   100 generated)", "drafts-may-slow"),
+    (11, "fused Gated Delta Net (chunked) not supported, set to disabled", "fused-kernel-off"),
+    (12, "forcing full prompt re-processing due to lack of cache data", "prompt-reprocessed"),
+    (12, "erased invalidated context checkpoint", "prompt-reprocessed"),
+    (13, "selected slot by LCP similarity, sim_best = 0.566", "prompt-prefix-changed"),
+    (14, '{"n_restored":14906}\n{"timings":{"cache_n":0}}', "slot-save-unreliable"),
+    (15, "done request: POST /slots/0 127.0.0.1 501", "slot-save-unreliable"),
+    (16, "cache state: 1 prompts, 2460.007 MiB (limits: 1200.000 MiB)", "ram-overflow"),
+    (16, "llm exited with code 137", "killed"),
+    (17, "Killed", "killed"),
+    (18, "loading model '/mnt/c/models/a.gguf'", "slow-model-path"),
+    (19, "warning: no usable GPU found, --gpu-layers option will be ignored", "gpu-not-used"),
+    (27, '{"finish_reason":"length","message":{"content":""}}', "thinking-used-budget"),
+]  # fmt: skip
+HEALTHY = """build: 9222 (3c585b3)
+ggml_cuda_host_malloc: failed to allocate 18000.00 MiB of pinned memory: out of memory
+load_tensors: offloaded 41/41 layers to GPU
+llama_kv_cache: size = 1360.00 MiB, K (q8_0):  680.00 MiB, V (q8_0):  680.00 MiB
+slot print_timing: draft acceptance = 0.76049 (  308 accepted /   405 generated)
+slot get_availabl: selected slot by LCP similarity, f_sim_best = 0.2 (> 0.1 thold), f_keep = 1.000
+srv        update:  - cache state: 1 prompts, 246.007 MiB (limits: 8192.000 MiB, 4096 tokens)
+{"n_restored":14906} {"cache_n":14906} {"cache_n":0}
+"""
+PREFIXES = [
+    *("", "0.01.100.200 E ", "\x1b[31m0.00.1.2\x1b[0m W ", "[2026-06-01 10:00:00.123] [error] "),
+    *("llama-server-1  | ", "Jun  1 10:00:00 box llama-server[412]: ", "[50123] "),
+    "2026-06-01T10:00:00.123456Z stderr F ",
+]
+
+
+def logged(text):
+    return read_source(text, None).logged
+
+
+@pytest.mark.parametrize(("number", "lines", "code"), FATAL + TELLING)
+def test_field_failures(number, lines, code):
+    assert [each.code for each in logged(lines)] == [code]
+
+
+@pytest.mark.parametrize(("number", "lines", "code"), FATAL)
+def test_the_supervisor_names_the_same_cause(number, lines, code):
+    assert diagnose(lines.splitlines(), 1).code == code
+    assert logged(lines)[0].severity == "error"
+
+
+@given(st.sampled_from(FATAL + TELLING), st.sampled_from(PREFIXES))
+def test_colours_timestamps_and_prefixes_change_nothing(failure, prefix):
+    _, lines, code = failure
+    before = HEALTHY.splitlines()[:-1]
+    (finding,) = logged("\n".join(prefix + line for line in before + lines.splitlines()))
+    assert (finding.code, finding.line) == (code, len(before) + 1)
+    assert finding.message.isprintable()
+
+
+def test_a_healthy_log_has_no_findings():
+    assert logged(HEALTHY) == ()
+
+
+def test_a_scripts_comment_is_no_log():
+    source = read_source("# else: CUDA error: out of memory\nllama-server -c 1", None)
+    assert (source.logged, len(source.invocations)) == ((), 1)
+
+
+def test_a_pasted_terminal_gives_its_command_and_its_log():
+    source = read_source(f"$ ./llama-server -c 1 \\\n> -t 2\n{HEALTHY}it's\nKilled\n", None)
+    assert [each.words for each in source.invocations] == [("-c", "1", "-t", "2")]
+    assert [each.code for each in source.logged] == ["killed"]
+
+
+def test_a_real_engines_log(llama_server, tiny, tmp_path):
+    (cut := tmp_path / "cut.gguf").write_bytes(tiny.read_bytes()[:-4096])
+    flags = ["-m", cut, "-np", "1", "--port", "0", "--log-colors", "on"]
+    log = subprocess.run([llama_server, *flags], capture_output=True, encoding="utf-8").stderr
+    assert [each.code for each in logged(log)] == ["bad-model-file"]

@@ -1,0 +1,72 @@
+"""`tightfit serve --from`."""
+
+from pathlib import Path
+
+import pytest
+
+from support.command import serving, tightfit
+from tightfit.cli.importing import with_script
+from tightfit.cli.options import Request
+from tightfit.cli.serve import serve
+from tightfit.errors import BadInput
+
+SCRIPTS = Path(__file__).parents[1] / "examples" / "scripts"
+
+
+def imported(tmp_path, script, *typed, entry=None):
+    (path := tmp_path / "start").write_text(script, encoding="utf-8")
+    values = serve.make_context("serve", list(map(str, typed))).params
+    return with_script(str(path), entry, values, values["allow_anyone"])
+
+
+def test_it_serves_the_scripts_model_less_the_harmful_settings(tiny, tmp_path, fresh_home):
+    (script := tmp_path / "start.bat").write_text(
+        f'set M={tiny}\nllama-server.exe -m "%M%" -c 4096 -np 2 --rope-scale 2.5 --no-mmap ^\n'
+        ' --temp 0.25 --top-k 7 --alias "my model" --api-key correct-horse --timeout 5\n',
+        encoding="gbk",
+    )
+    with serving("--from", script, "--top-k", "9", "--engine", "embedded") as server:
+        assert server.http.get("/props").status_code == 401
+        server.http.headers["x-api-key"] = "correct-horse"
+        props = server.http.get("/props").json()
+        assert server.http.get("/v1/models").json()["data"][0]["id"] == "my model"
+    defaults = props["default_generation_settings"]
+    assert (props["total_slots"], defaults["n_ctx"]) == (1, 4096)
+    assert (defaults["params"]["temperature"], defaults["params"]["top_k"]) == (0.25, 9)
+    for left_out in ("-np 2 (context-split)", "--rope-scale 2.5", "--no-mmap", "--timeout"):
+        assert f"Left out {left_out}" in server.printed
+    assert "correct-horse" not in server.printed
+
+
+def test_typed_flags_win_over_those_that_they_contradict(tiny, tmp_path):
+    script = "llama-server -m gone.gguf -c 4096 -ctk q8_0 -ctv q8_0 -ot a=CPU --host 0.0.0.0"
+    values = imported(tmp_path, script, tiny, "-c", "2048", "-ctk", "f16")
+    goal = Request.of(values).goal
+    assert (values["model"], values["host"], goal.total_context) == (str(tiny), None, 2048)
+    assert goal.pinned == {"kv_k": "f16", "tensor_overrides": (("a", "CPU"),)}
+    assert imported(tmp_path, script, tiny, "--api-key", "k")["host"] == "0.0.0.0"
+
+
+def test_what_cannot_work_here_is_left_out(tiny, tmp_path, capsys):
+    values = imported(tmp_path, "[a]\nt = 1\n[b]\not = a=CUDA7\nub = 64", tiny, entry="b")
+    assert Request.of(values).goal.pinned == {"ubatch": 64}
+    assert "Left out -ot a=CUDA7" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("[a]\nc = 1\n[b]\nc = 2", "--entry one of: a, b"),
+        ("llama-server -m gone.gguf", "gone.gguf is not here"),
+        ("llama-server -m 'TINY' --api-key $KEY", "TIGHTFIT_API_KEY"),
+        ("CUDA error: out of memory", "is a log"),
+    ],
+)
+def test_refusals(tiny, tmp_path, script, words):
+    with pytest.raises(BadInput, match=words):
+        imported(tmp_path, script.replace("TINY", str(tiny)))
+
+
+def test_a_model_or_a_script_is_needed():
+    done = tightfit("serve")
+    assert (done.returncode, "--from" in done.stderr) == (2, True)
