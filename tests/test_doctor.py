@@ -1,8 +1,7 @@
-"""`tightfit doctor` on scripts. The command runs in this process, which is faster."""
+"""`tightfit doctor` on scripts."""
 
 import json
 import shlex
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 
 from support import models
 from support.command import tightfit
+from support.doctor import EXAMPLES, plan_of, report, rig, run, said
 from tightfit.cli import tightfit as command
 from tightfit.doctor.examine import judge, read_source
 from tightfit.doctor.known_flags import SPELLINGS
@@ -21,40 +21,8 @@ from tightfit.model.model import load_model
 from tightfit.report.scripts import WRITERS, typed_line
 from tightfit.units import GiB
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = EXAMPLES / "scripts"
 SECRET = "correct-horse-battery"
-
-
-def rig(name):
-    return EXAMPLES / "machines" / f"{name}.toml"
-
-
-def run(*arguments, text=None):
-    return CliRunner().invoke(command, list(map(str, arguments)), text, catch_exceptions=False)
-
-
-def report(script, machine="p2000", model=None):
-    source, text = (script, None) if isinstance(script, Path) else ("-", script)
-    given = ("--model", model) if model else ()
-    done = run("doctor", source, "--machine", rig(machine), "--json", *given, text=text)
-    found = json.loads(done.stdout)
-    assert done.exit_code == any(each["severity"] == "error" for each in found["findings"])
-    return found
-
-
-def said(found, *severities):
-    return {
-        each["code"]: f"{each['message']} {each['fix']}"
-        for each in found["findings"]
-        if each["severity"] in (severities or ("error", "warning"))
-    }
-
-
-def plan_of(found, machine):
-    _, serve, *words = shlex.split(found["command"])
-    assert serve == "serve"
-    return json.loads(run("plan", *words, "--machine", rig(machine), "--json").stdout)
 
 
 def test_the_gtx_1060s_six_corrections(hollow_35b):
@@ -135,7 +103,7 @@ def test_llama_cpps_defaults_and_its_own_fit(hollow_35b):
 
 def test_spellings_variables_and_repeats():
     found = report(
-        "export LLAMA_ARG_THREADS=3 LLAMA_ARG_UBATCH=64 LLAMA_ARG_NO_REPACK=1 LLAMA_ARG_CTX=1\n"
+        "export LLAMA_ARG_THREADS=3 LLAMA_ARG_UBATCH=64 LLAMA_ARG_NO_REPACK=1 LLAMA_ARG_CTXSIZE=1\n"
         "llama-server --ctx_size=1024 -ub 1 -ub 128 -ot a=CPU -ot b=CPU -fa \u2013top-k 7 --tmep 1"
     )
     expected = {"context": 1024, "threads": 3, "ubatch": 128, "repack": False, "top_k": 7}

@@ -1,16 +1,13 @@
 """`tightfit serve --from`."""
 
-from pathlib import Path
-
 import pytest
 
 from support.command import serving, tightfit
+from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
 from tightfit.cli.importing import with_script
 from tightfit.cli.options import Request
 from tightfit.cli.serve import serve
 from tightfit.errors import BadInput
-
-SCRIPTS = Path(__file__).parents[1] / "examples" / "scripts"
 
 
 def imported(tmp_path, script, *typed, entry=None):
@@ -36,6 +33,20 @@ def test_it_serves_the_scripts_model_less_the_harmful_settings(tiny, tmp_path, f
     for left_out in ("-np 2 (context-split)", "--rope-scale 2.5", "--no-mmap", "--timeout"):
         assert f"Left out {left_out}" in server.printed
     assert "correct-horse" not in server.printed
+
+
+def test_a_ninfer_script_still_yields_to_a_failed_start(tmp_path, fresh_home):
+    write_model(tmp_path / "m.ninfer")
+    fake = FakeNinfer(tmp_path, [REPORTED])
+    (script := tmp_path / "start.sh").write_text(
+        "ninfer-serve m.ninfer --max-context 131072 --prefill-chunk 1792 --kv-dtype q4 --spec mtp "
+        "--draft-tokens 3 --embedding-host --vision --vision-max-tokens 2048 --temperature 0.5",
+        encoding="utf-8",
+    )
+    with serving("--from", script, "--engine", fake.path, env=without_cards()):
+        first, second = fake.launches
+    assert (first["reservation"], second["options"]["--max-context"]) == (2_938_879_232, 131_072)
+    assert "0.5" in second["arguments"]
 
 
 def test_typed_flags_win_over_those_that_they_contradict(tiny, tmp_path):

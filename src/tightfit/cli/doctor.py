@@ -14,13 +14,14 @@ from tightfit.cli.conversations import folder_option
 from tightfit.cli.importing import open_source
 from tightfit.conversations.store import default_folder
 from tightfit.doctor.checkup import check_described, check_this_machine
-from tightfit.doctor.examine import judge
+from tightfit.doctor.examine import Verdict, judge
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.secrets import cleaned
-from tightfit.doctor.site import find_site
+from tightfit.doctor.site import find_site, ninfer_site
 from tightfit.doctor.suggestion import suggested_words
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
+from tightfit.model.model import Model
 from tightfit.report import findings as report
 from tightfit.report.scripts import typed_line
 
@@ -52,15 +53,20 @@ def doctor(
         checkup = (
             check_described(read_machine(machine))
             if machine
-            else check_this_machine(engine, model.path if model else None, conversations)
+            else check_this_machine(engine, model, conversations)
         )
         _print(report.checkup_json(checkup) if as_json else report.checkup_lines(checkup))
         return _exit(checkup.findings)
 
-    site = find_site(machine, engine) if source.invocations or machine else None
-    verdicts = [judge(each, source.folder, site, model) for each in source.invocations if site]
+    on_llama_cpp = any(each.family == "llama.cpp" for each in source.invocations)
+    site = find_site(machine, engine) if on_llama_cpp else ninfer_site(machine)
+    verdicts = [judge(each, source.folder, site, model) for each in source.invocations]
     commands = [
-        typed_line(cleaned(suggested_words(each, spec), source.keys), _shell()) for each in verdicts
+        typed_line(
+            cleaned(suggested_words(each, spec if _is_for(each, model) else None), source.keys),
+            _shell(),
+        )
+        for each in verdicts
     ]
     lines = [
         line
@@ -72,6 +78,10 @@ def doctor(
     whole = report.file_json(verdicts, commands, source.logged) if as_json else lines[1:]
     _print(cleaned(whole, source.keys))
     return _exit([*source.logged, *(finding for each in verdicts for finding in each.findings)])
+
+
+def _is_for(verdict: Verdict, model: Model | None) -> bool:
+    return model is not None and model.family == verdict.case.launch.invocation.family
 
 
 def _print(result: dict[str, Any] | Iterable[str]) -> None:

@@ -19,7 +19,7 @@ from tightfit.doctor.examine import Source, judge, read_source
 from tightfit.doctor.places import is_here
 from tightfit.doctor.scripts.invocation import Invocation, shown
 from tightfit.doctor.secrets import without_keys
-from tightfit.doctor.site import find_site
+from tightfit.doctor.site import find_site, ninfer_site
 from tightfit.errors import BadInput
 from tightfit.model.locate import locate
 from tightfit.report.findings import left_out_lines
@@ -63,8 +63,15 @@ def with_script(
     if not (source and source.invocations):
         raise BadInput(f"{file} is a log without a command in it. Give --from a launch script.")
     invocation, request = _chosen(source.invocations, entry), Request.of(typed)
-    site = find_site(None, request.setup.engine, own_engine=True)
     given = locate(typed["model"], download=False) if typed["model"] else None
+    if given and given.family != invocation.family:
+        raise BadInput(
+            f"{file} is for {invocation.family}, and {given.path.name} for {given.family}. "
+            "Name another model, or leave out --from."
+        )
+    site = ninfer_site(None)
+    if invocation.family == "llama.cpp":
+        site = find_site(None, request.setup.engine, own_engine=True)
     verdict = judge(invocation, source.folder, site, given, request.goal)
     launch = verdict.case.launch
     if not given and launch.on_hub and launch.model:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.known_flags import SPELLINGS, VARIABLES, KnownFlag, is_off
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
+from tightfit.doctor.secrets import flag_only
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]{0,60})(=?)(.*)", re.S)
 _TYPOGRAPHIC = re.compile(r"[\u2010-\u2015\u2212][-\u2010-\u2015]?(?=[A-Za-z])")
@@ -63,7 +64,7 @@ def _words(words: deque[str], findings: list[Finding]) -> Iterator[Argument]:
         spelled, equals, attached = match.groups()
         last = spelled = spelled.replace("_", "-") if spelled.startswith("--") else spelled
         if not (flag := SPELLINGS.get(spelled)):
-            last = re.sub(r"(?i)(api-?key).+", r"\1...", spelled)  # the key may be stuck to it
+            last = flag_only(spelled)
             findings.append(unknown_flag(last, list(SPELLINGS), "refuses to start with it"))
             if not (equals or attached) and words and not _is_flag(words[0]):
                 words.popleft()  # its value, which might be a secret

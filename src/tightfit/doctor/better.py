@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tightfit.doctor.finding import Finding
@@ -14,7 +15,10 @@ from tightfit.doctor.scripts.invocation import UNKNOWN
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.errors import BadInput
+from tightfit.model.ninfer import NinferModel
 from tightfit.model.shape import shape_of
+from tightfit.plan.ninfer import planner as ninfer_planner
+from tightfit.plan.ninfer.wishes import wished_settings
 from tightfit.plan.planner import make_plan
 from tightfit.settings import Goal
 
@@ -25,12 +29,16 @@ _TOGETHER = (
     ("spec_type", "draft_tokens"),
     ("rope_scale", "rope_freq_scale"),
 )
-_GIVEN_UP_IN_TURN = (
+_GIVEN_UP_IN_TURN: tuple[tuple[str, ...], ...] = (
     (*PLACEMENT, "gpu_expert_cache"),
     ("prompt_cache", "checkpoints", "repack"),
     ("ubatch", "op_offload", "vision_on_gpu", "flash_attention"),
     ("spec_type", "draft_tokens"),
     ("kv_k", "kv_v"),
+)
+_GIVEN_UP_FOR_NINFER = (
+    *(("ubatch",), ("cuda_graphs", "host_embeddings"), ("vision_tokens",)),
+    *(("spec_type", "draft_tokens"), ("kv_k", "kv_v")),
 )
 _DONE_ANYWAY = ("--jinja", "--fit", "--load-mode", "--no-mmproj", "--api-key-file")
 
@@ -81,6 +89,12 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         del pins["tensor_overrides"]
     if pins.get("slots", 1) == 1:
         pins.pop("kv_unified", None)
+    if isinstance(case.model, NinferModel):
+        # The planner starts from these anyway. Pinned, they could not yield to a failed start.
+        wished = wished_settings(case.model, Goal())
+        for name in ("ubatch", "vision_tokens"):
+            if pins.get(name) == getattr(wished, name):
+                del pins[name]
     for name in list(others):
         if name not in _DONE_ANYWAY and not (name == "--device" and launch.cpu_only):
             leave_out(name, "tightfit has no such setting.")
@@ -123,12 +137,16 @@ def _in_the_way(
     """The fewest groups without which a plan fits. If none does, the planner is left to say so."""
     if case.model is None or "--rpc" in case.launch.others:
         return ()
-    shape, groups = shape_of(case.model), _GIVEN_UP_IN_TURN
+    model, groups = case.model, _GIVEN_UP_IN_TURN
+    if isinstance(model, NinferModel):
+        plan, groups = partial(ninfer_planner.make_plan, model), _GIVEN_UP_FOR_NINFER
+    else:
+        plan = partial(make_plan, shape_of(model), engine=site.engine)
     several = (sum(groups[:count], ()) for count in range(2, len(groups) + 1))
     for names in ((), *groups, *several):
         goal = goal_without(names)
         machine = replace(site.machine, gpus=()) if goal.vram == 0 else site.machine
         with suppress(BadInput):
-            if make_plan(shape, machine, goal, site.engine).fits:
+            if plan(machine, goal).fits:
                 return names
     return ()

@@ -7,7 +7,8 @@ from pathlib import Path
 from tightfit.doctor.disks import disk_findings, measure_disks, slow_disk
 from tightfit.doctor.dry_start import DryStart, dry_start
 from tightfit.doctor.finding import Checkup, Finding, worst_first
-from tightfit.engine.catalogue import choose_driver, named_driver
+from tightfit.doctor.rules.ninfer import unsupported_card
+from tightfit.engine.catalogue import choose_driver, choose_ninfer, named_driver
 from tightfit.engine.install.cuda import RELEASES
 from tightfit.errors import TightfitError
 from tightfit.machine.devices import usable_gpus
@@ -15,27 +16,31 @@ from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.machine.wsl import configured_memory
+from tightfit.model.model import Model
 from tightfit.units import format_size
 
 _INSTALL = "`tightfit engine install` fetches a build that suits this machine."
 
 
-def check_this_machine(engine: str | None, model: Path | None, conversations: Path) -> Checkup:
-    if engine:
-        named_driver(engine)  # a mistyped one is bad input, not a finding
+def check_this_machine(engine: str | None, model: Model | None, conversations: Path) -> Checkup:
+    named = named_driver(engine) if engine else None  # a mistyped one is bad input, not a finding
+    on_ninfer = any(each and each.family == "ninfer" for each in (named, model))
     cards, machine, facts = nvidia_cards(), probe(), {}
     findings = list(wsl_cap(machine, configured_memory() if machine.os == "wsl2" else None))
     try:
-        driver, description = choose_driver(engine)
+        driver, description = choose_ninfer(engine) if on_ninfer else choose_driver(engine)
         machine = probe(gpus=usable_gpus(description.devices, cards))
-        started = dry_start(driver, description, machine)
-    except TightfitError as error:
-        findings.append(Finding("engine-broken", "error", str(error), _INSTALL))
-    else:
         facts["engine"] = f"{driver.name} ({description.version})"
-        facts["pager"] = "cannot attach" if started.no_pager else "attaches"
-        findings += engine_findings(started, machine, cards)
-    disks = measure_disks(model, conversations)
+        if on_ninfer:
+            findings += unsupported_card(machine)
+        else:
+            started = dry_start(driver, description, machine)
+            facts["pager"] = "cannot attach" if started.no_pager else "attaches"
+            findings += engine_findings(started, machine, cards)
+    except TightfitError as error:
+        message, _, fix = str(error).partition("\n")
+        findings.append(Finding("engine-broken", "error", message, fix or _INSTALL))
+    disks = measure_disks(model.path if model else None, conversations)
     findings += disk_findings(disks, machine.os)
     return Checkup(machine, facts, disks, worst_first(findings))
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from tightfit.doctor.better import Better, better_launch
 from tightfit.doctor.finding import Finding, worst_first
 from tightfit.doctor.llama_launch import keys_of, llama_launch
-from tightfit.doctor.logs import is_log, log_findings
+from tightfit.doctor.logs import log_findings
+from tightfit.doctor.ninfer_launch import ninfer_launch, ninfer_outcome
 from tightfit.doctor.outcome import outcome_of
 from tightfit.doctor.rules import apply_rules
 from tightfit.doctor.rules.case import Case
@@ -43,7 +44,8 @@ def read_source(text: str, path: Path | None) -> Source:
     """`path` is None for standard input."""
     text = printable(text).replace(UNKNOWN, "")
     folder, ending = (path.absolute().parent, path.suffix) if path else (Path(), "")
-    logged = is_log(text, ending)
+    from_log = log_findings(text, ending)
+    logged = from_log is not None
     if logged or len(text) > _LARGEST_SCRIPT:
         # A server that restarts logs its command each time.
         found = list({each.words: each for each in read_mentions(text, str(folder))}.values())
@@ -55,15 +57,21 @@ def read_source(text: str, path: Path | None) -> Source:
             "is not the log of one. Give a launch script, a preset, or an engine's output."
         )
     keys = frozenset().union(*map(keys_of, found), named_keys(text) if logged else ())
-    return Source(folder, tuple(found), worst_first(log_findings(text) if logged else ()), keys)
+    return Source(folder, tuple(found), worst_first(from_log or ()), keys)
 
 
 def judge(
     invocation: Invocation, folder: Path, site: Site, given: Model | None, typed: Goal | None = None
 ) -> Verdict:
-    launch = llama_launch(invocation, folder, site.dialect)
-    model, lacking = model_of(launch, given)
-    case = Case(launch, site.machine, model, outcome_of(launch, site, model))
+    if invocation.family == "ninfer":
+        launch = ninfer_launch(invocation, folder)
+        model, lacking = model_of(launch, given)
+        outcome = ninfer_outcome(launch, site.machine, model)
+    else:
+        launch = llama_launch(invocation, folder, site.dialect)
+        model, lacking = model_of(launch, given)
+        outcome = outcome_of(launch, site, model)
+    case = Case(launch, site.machine, model, outcome)
     findings = worst_first(
         replace(finding, line=finding.line or invocation.line)
         for finding in (*launch.findings, *apply_rules(case), *lacking)

@@ -4,87 +4,91 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tightfit.doctor.finding import Finding
+from tightfit.doctor.rules.ninfer import SAVINGS
 from tightfit.doctor.secrets import quotable
 from tightfit.doctor.symptoms import SYMPTOMS
 from tightfit.engine.failures import SIGNATURES, Signature
+from tightfit.engine.ninfer import failures as ninfer
+from tightfit.units import format_size
 
 _PREFIX = re.compile(
-    r"\s*(?:(?:[A-Z][a-z]{2} +\d+ [\d:.]+|\d{4}-\d\d-\d\dT\S+) \S+ [\w.@-]+\[\d+\]:"  # the journal
+    r"(?:\s*(?:(?:[A-Z][a-z]{2} +\d+ [\d:.]+|\d{4}-\d\d-\d\dT\S+) \S+ [\w.@-]+\[\d+\]:"  # journal
     r"|\[?\d{4}[-/]\d\d[-/]\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?\]?|\d\d:\d\d:\d\d[\d.]*"
-    r"|[\d.]+ [A-Z](?= )|\[[^\]\n]{1,40}\]|[\w.-]+ +\||stderr F|>)\s*"
+    r"|[\d.]+ [A-Z](?= )|\[[^\]\n]{1,40}\]|[\w.-]+ +\||stderr F|>)){0,4}+"
 )
 _ENGINE_LINE = re.compile(
     r"(?:llama_|ggml_|gguf_|common_|load_|print_info|system_info|sched_)\w*: |(?:srv|slot) +\w+: "
-    r"|(?:build|main|build_info|ninfer-serve): |KV capacity \w+ resolved="
+    r'|(?:build|main|build_info|ninfer-serve): |KV capacity \w+ resolved=|\{.*"schema_version"'
 )
 _SCRIPT_ENDINGS = (".sh", ".bat", ".cmd", ".ps1", ".ini", ".yaml", ".yml", ".service")
-_SPOKEN = re.compile(r"(?i)\s*(#|;|::|rem |echo |grep |write-host )")
+_SPOKEN = re.compile(r"(?i)\s*(#|;|::|rem )|(.*?[|&;] *|\s*)(echo|grep|write-host) ")
 # What an engine goes on to say after a failure with a more telling cause.
 _AFTERMATH = {
     "out-of-ram": ("out-of-vram",),
     "bad-model-file": ("out-of-vram", "out-of-ram", "engine-too-old", "wrong-cuda-build"),
     "engine-aborted": tuple(each.code for each in SIGNATURES if each.code != "engine-aborted"),
 }
-_HARMLESS = re.compile(r"of pinned memory|failed to mlock")
+_HARMLESS = re.compile(r"of pinned memory|failed to mlock|\[req (?!.*cudaError)")
+_IN_NINFERS_FLAGS = {
+    "out-of-vram": f"{SAVINGS} `tightfit serve` reads this error, and gives up the least.",
+    "cuda-graphs": "Add --no-cuda-graph.",
+    "removed-flag": "Give `tightfit doctor` the script, to learn which.",
+    "engine-aborted": "Read the lines before it.",
+}
 _LONGEST_LINE, _LONGEST_QUOTE = 4000, 240
 
 
-def is_log(text: str, ending: str) -> bool:
+def log_findings(text: str, ending: str) -> list[Finding] | None:
+    """None if it is no log. `ending` is that of the file's name."""
     if ending.lower() in _SCRIPT_ENDINGS or text.startswith("#!"):
-        return False
-    lines = _bare_lines(text)
-    return any(map(_ENGINE_LINE.match, lines)) or any(_findings(lines))
-
-
-def log_findings(text: str) -> list[Finding]:
+        return None
+    lines = ["" if _SPOKEN.match(line) else line for line in map(_shortened, text.split("\n"))]
+    bare = [_PREFIX.sub("", line, count=1).strip() for line in lines]
     found: dict[str, Finding] = {}
-    for finding in _findings(_bare_lines(text)):
+    for finding in (*_failures(lines, bare), *_symptoms(bare)):
         found.setdefault(finding.code, finding)
+    if not (found or any(map(_ENGINE_LINE.match, bare))):
+        return None
     return [each for each in found.values() if not found.keys() & _AFTERMATH.get(each.code, ())]
 
 
-def _bare_lines(text: str) -> list[str]:
-    lines = []
-    for line in text.split("\n"):
-        line = "" if _SPOKEN.match(line) else line[:_LONGEST_LINE]
-        for _ in range(4):
-            if not (prefix := _PREFIX.match(line)):
-                break
-            line = line[prefix.end() :]
-        lines.append(line.strip())
-    return lines
+def _shortened(line: str) -> str:
+    half = _LONGEST_LINE // 2
+    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} {line[-half:]}"
 
 
-def _findings(lines: Sequence[str]) -> Iterator[Finding]:
-    text = "\n".join("" if _HARMLESS.search(line) else line for line in lines)
-    explained: set[int] = set()  # as for the supervisor, a line's first signature wins
-    for signature in SIGNATURES:
-        places = [_line_start(text, each) for each in re.finditer(signature.pattern, text, re.M)]
-        if fresh := [place for place in places if place not in explained]:
-            yield _failure(signature, *_line_at(text, fresh[0]))
-        explained.update(places)
-    for symptom in SYMPTOMS:
-        matches = [each for each in re.finditer(symptom.pattern, text, re.M) if symptom.holds(each)]
-        if matches:
-            number, line = _line_at(text, _line_start(text, matches[0]))
-            times = f" ({len(matches):,} such lines)" if len(matches) > 1 else ""
-            quote = f" It said: {line}{times}" if symptom.quoted else ""
-            yield Finding(
-                symptom.code, symptom.severity, symptom.cause + quote, symptom.fix, number
-            )
+def _failures(lines: Sequence[str], bare: Sequence[str]) -> Iterator[Finding]:
+    """As for the supervisor, a line's first signature wins. NInfer's take in its prefix."""
+    explained: set[int] = set()
+    for signatures, searched in ((ninfer.SIGNATURES, lines), (SIGNATURES, bare)):
+        for signature in signatures:
+            search = re.compile(signature.pattern).search
+            hits = {at for at, x in enumerate(searched) if search(x) and not _HARMLESS.search(x)}
+            if hits := hits - explained:
+                yield _failure(signature, min(hits) + 1, bare[min(hits)])
+            explained |= hits
 
 
 def _failure(signature: Signature, number: int, line: str) -> Finding:
+    cause, fix = signature.cause, signature.in_scripts or signature.fix
+    if signature in ninfer.SIGNATURES:
+        fix = _IN_NINFERS_FLAGS.get(signature.code, fix)
+    if short := ninfer.read_shortfall(line):
+        cause += f" It is {format_size(short.needed - short.available)} short."
     # A refused word that is no flag may be a part of a key.
-    line = re.sub(r"(?<=argument: )[^-\s].*", "...", line)
-    fix = signature.in_scripts or signature.fix
-    return Finding(signature.code, "error", f"{signature.cause} It said: {line}", fix, number)
+    line = re.sub(r"((?:argument|option): )[^-\s].*", r"\1...", line)
+    return Finding(signature.code, "error", f"{cause} It said: {_quote(line)}", fix, number)
 
 
-def _line_start(text: str, match: re.Match[str]) -> int:
-    return text.rfind("\n", 0, match.start()) + 1
+def _symptoms(lines: Sequence[str]) -> Iterator[Finding]:
+    text = "\n".join(lines)
+    for symptom in SYMPTOMS:
+        if matches := list(filter(symptom.holds, re.finditer(symptom.pattern, text, re.M))):
+            at = text.count("\n", 0, matches[0].start())
+            times = f" ({len(matches):,} such lines)" if len(matches) > 1 else ""
+            message = symptom.cause + f" It said: {_quote(lines[at])}{times}" * symptom.quoted
+            yield Finding(symptom.code, symptom.severity, message, symptom.fix, at + 1)
 
 
-def _line_at(text: str, start: int) -> tuple[int, str]:
-    line = text[start : start + _LONGEST_LINE].partition("\n")[0]
-    return text.count("\n", 0, start) + 1, quotable(line)[:_LONGEST_QUOTE]
+def _quote(line: str) -> str:
+    return quotable(line)[:_LONGEST_QUOTE]

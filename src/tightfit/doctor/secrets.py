@@ -27,6 +27,11 @@ def named_keys(text: str) -> set[str]:
     return {key for match in _NAMED.finditer(text) for key in match[2].split(",")}
 
 
+def flag_only(word: str) -> str:
+    """An unknown flag, without a value that may be stuck to it."""
+    return re.sub(r"(?i)(api-?key).+", r"\1...", re.split(r"[\s=]", word)[0])[:64]
+
+
 def quotable(text: str, keys: Iterable[str] = ()) -> str:
     """For anything from a file that goes into a message."""
     return without_keys(_NAMED.sub(rf"\1{HIDDEN}", printable(text)), keys)

@@ -31,6 +31,11 @@ class Site:
     dialect: Dialect | None = None  # of a llama-server that was named
 
 
+def ninfer_site(machine_file: Path | None) -> Site:
+    machine = read_machine(machine_file) if machine_file else probe(gpus=nvidia_cards())
+    return Site(machine, Capabilities())
+
+
 def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = False) -> Site:
     """For a current llama.cpp, unless an engine is named or tightfit is to run it on its own."""
     if machine_file and not engine:
@@ -48,11 +53,15 @@ def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = 
 
 def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Finding]]:
     """With the projector that the script would load. Nothing is fetched on a script's word."""
+    family = launch.invocation.family
     try:
-        model = given or _named(launch)
+        model = given if given and given.family == family else _named(launch)
         if model is None:
             return None, [_no_model(launch)]
-        shape_of(model)
+        if model.family != family:
+            raise BadInput(f"{model.path} is for {model.family}, which this command does not run.")
+        if family == "llama.cpp":
+            shape_of(model)  # which refuses a file that is no language model
         if launch.projector and is_here(launch.projector):
             return replace(model, projector=load_projector(Path(launch.projector))), []
     except BadInput as error:
@@ -86,10 +95,15 @@ def _named(launch: Launch) -> Model | None:
 
 
 def _no_model(launch: Launch) -> Finding:
+    if "--models-preset" in launch.others and not launch.model:
+        message = "The command's models and their settings are in a preset, which was not read."
+        return Finding("model-not-found", "info", message, "Give the doctor that file too.")
     lack = f"{shown(launch.model)} is not here" if launch.model else "The command names no model"
     return Finding(
         "model-not-found",
         "info",
         f"{lack}, so memory and the trained context were not checked.",
-        "Give --model a file, or org/repo:QUANT, of which only the header is fetched.",
+        "Give --model the .ninfer file."
+        if launch.invocation.family == "ninfer"
+        else "Give --model a GGUF file, or org/repo:QUANT, of which only the header is fetched.",
     )

@@ -140,6 +140,22 @@ SYMPTOMS = (
         "Copy it into the Linux file system, such as ~/models.",
     ),
     Symptom(
+        "prefix-reuse-bug",
+        "error",
+        r"slice range out of bounds",
+        "NInfer v1.5 can fail on a prompt that is wholly cached, with two or more drafts.",
+        "Add --no-prefix-reuse, or use --draft-tokens 1.",
+    ),
+    Symptom(
+        "thinking-used-budget",
+        "warning",
+        r'^(?=.*"output_limit")(?=.*"completion_tokens": ?(\d+)).*"reasoning_tokens": ?(\d+)',
+        "An answer came back empty: thinking used all of max_tokens.",
+        "Allow more, or cap it with --default-thinking-budget. tightfit leaves room itself.",
+        lambda match: match[1] == match[2],
+        quoted=False,
+    ),
+    Symptom(
         "thinking-used-budget",
         "warning",
         r'"finish_reason": ?"length"(?s:.{0,200}?)"content": ?""'

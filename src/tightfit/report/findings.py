@@ -110,6 +110,7 @@ def _verdict_json(verdict: Verdict, command: str) -> dict[str, Any]:
         "settings": asdict(verdict.case.settings),
         "gpus": budget and [asdict(tier) for tier in budget.gpus],
         "ram": budget and asdict(budget.ram),
+        "reservation": budget and budget.reservation,
         "findings": list(map(_finding_json, verdict.findings)),
         "command": command,
         "left_out": [asdict(each) for each in verdict.better.left_out],

@@ -37,7 +37,7 @@ _PROMPT = re.compile(
 )
 _FENCE = re.compile(r"[ \t>]*(`{3,}|~{3,})[ \t]*(\w*)[^`]*")
 _IN_A_LINE = re.compile(
-    rf"(?:{PROGRAMS})(?:\.exe)?[\"']? +(?=-{{1,2}}[a-zA-Z]|\S+\.ninfer|[\\^`]$)"
+    rf"(?:{PROGRAMS})(?:\.exe)?[\"']? +(?=-{{1,2}}[a-zA-Z]|[^\s<]+\.ninfer|[\\^`]$)"
 )
 
 

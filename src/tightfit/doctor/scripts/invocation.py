@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tightfit.settings import Family
+
 # Stands before a part of a word that only running the script would fill in.
 UNKNOWN = "\ue000"
 Break = tuple[int, str]  # a line at which the shell ends a command too early, and why
@@ -35,6 +37,10 @@ class Invocation:
     breaks: tuple[Break, ...] = ()
     folder: str = ""
     container: Container | None = None
+
+    @property
+    def family(self) -> Family:
+        return "ninfer" if self.program == "ninfer-serve" else "llama.cpp"
 
 
 def shown(word: str) -> str:
