@@ -119,6 +119,7 @@ def test_spellings_variables_and_repeats():
     ("flags", "code", "words"),
     [
         ("-c 32k", "bad-value", "as 32 tokens"),
+        ("--CTX-SIZE 1", "unknown-flag", "--ctx-size?"),
         ("-ctk q3", "bad-value", "q8_0"),
         ("-t --jinja", "bad-value", "no value"),
         ("-ot '(.*)*x=CPU'", "bad-value", "hours"),

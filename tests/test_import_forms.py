@@ -32,6 +32,7 @@ FORMS = {
     'start "llama-server" /b llama-server.exe -m "%D%/a.gguf" ^\n -c %C% > "a log" 2>&1\npause',
     "delayed": '@setlocal EnableDelayedExpansion\nset A=-m "my models/a.gguf"\n'
     'set A=!A! -c 8192\nif "%1"=="x" set A=-c 1\nrem x\nllama-server !A! %*',
+    "space after set": 'set E=llama-server.exe  \n"%E%" -m "my models/a.gguf" -c 8192',
     "cmd prompt": 'C:\\llm>llama-server -m "my models/a.gguf" ^\nMore? -c 8192',
     "powershell": "<# llama-server -c 1 #>\n$d = 'my models'\n[int]$C = 8192\n"
     '& "$env:X\\llama-server.exe" -m "$d/a.gguf" `\n -c $c',

@@ -87,7 +87,8 @@ def _words(words: deque[str], findings: list[Finding]) -> Iterator[Argument]:
 
 
 def unknown_flag(name: str, known: list[str], effect: str, engine: str = "llama.cpp") -> Finding:
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    sought = name.lower() if name.startswith("-") else name
+    close = difflib.get_close_matches(sought, known, n=1, cutoff=0.75)
     hint = f"Did you mean {close[0]}?" if close else "Leave it out, unless your build has it."
     message = f"{engine} has no {name}, and {effect}. It may be a fork's, or mistyped."
     return Finding("unknown-flag", "warning", message, hint, harmful=(name,))

@@ -100,4 +100,4 @@ def _leading(words: list[str]) -> list[str]:
 
 
 def _name(word: str) -> str:
-    return re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")
+    return re.split(r"[/\\]", word)[-1].strip().lower().removesuffix(".exe")
