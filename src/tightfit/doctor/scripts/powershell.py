@@ -25,10 +25,13 @@ class PowerShell(Scanner):
             return found
         in_environment, name, appends = target.groups()
         is_value = self.sees(rf"[-\d$@({_SINGLE}{_DOUBLE}]")
-        words = self._words()
+        is_array, words = self.sees(r"@\("), self._words()
         if not is_value and words[:1] != ["Join-Path"]:  # a command, whose output is assigned
-            found.words = _without_start_process(words)
-        words = _evaluated(words) if is_value or not found.words else [f"{UNKNOWN}${name}"]
+            found.words, words = _without_start_process(words), [f"{UNKNOWN}${name}"]
+        elif not is_array:
+            words = _evaluated(words)
+        else:  # arrays may be joined into one
+            words = [word for word in words if word != "+"]
         before = (self.variables.words(name) or []) if appends else []
         self.variables.assign(name, before + words)
         if in_environment:
