@@ -50,6 +50,20 @@ FORMS = {
     "markdown": "Here's mine:\n```sh\nC=8192\n```\nThen:\n\n  ```\n  $ llama-server "
     "-m 'my models/a.gguf' \\\n    -c $C\n  ```\n- it's fast",
     "prose": 'It\'s slow with `llama-server -m "my models/a.gguf" -c 8192`, why?',
+    "sentence": "I use: llama-server -m 'my models/a.gguf' -c 8192, but it is slow.",
+    "block": '@echo off\nif 1 equ 1 (set C=8192)\nif exist a (llama-server -m "my models/a.gguf" '
+    "-c %C%) else (echo no)",
+    "window": '@echo off\nset M=-m "my models/a.gguf"\nstart "llama-server" cmd /k llama-server '
+    "%M% -c 8192",
+    "session": "tmux new -d -s llama-server \"llama-server -m 'my models/a.gguf' -c 8192\"",
+    "housekeeping": "sudo pkill llama-server\nsudo cp llama-server /opt\ncommand -v llama-server\n"
+    "sudo journalctl -u llama-server -f\nsudo -u a llama-server -m 'my models/a.gguf' -c 8192",
+    "parameters": "param(\n[ValidateRange(1, 9999)][int]$C = 8192,\n$M = 'my models/a.gguf',\n"
+    "[switch]$Fast\n)\n& llama-server -m $M -c $C",
+    "table": "$o = @{\n Model = 'my models/a.gguf' # it\n Ctx = 8192 }\n"
+    'llama-server -m $o.Model -c "$($o.Ctx)"',
+    "unit's comment": '[Service]\nExecStart=-llama-server -m "my models/a.gguf" \\\n# -t 1 \\\n'
+    ' -c ${C}\nEnvironment="A=1" "C=8192"',
     "web page": "llama-server\N{NO-BREAK SPACE}-m 'my models/a.gguf' -c 8192",
 }
 
@@ -77,6 +91,7 @@ def test_encodings_and_line_endings(tmp_path, encoding, newline):
         ("llama-server -t 1 `\n -c 2", ".sh", 1, "not with `"),
         ("llama-server -t 1 ^ \n -c 2", ".bat", 1, "a space"),
         ("llama-server -t 1 \\\n -c 2", ".bat", 1, "not with \\"),
+        ("llama-server -t 1 ^\n rem -t 3 ^\n -c 2", ".bat", 2, "a comment"),
         ("llama-server -t 1\n -c 2", ".bat", 2, "not continued"),
         ("llama-server -t 1 ` \n -c 2", ".ps1", 1, "a space"),
         ("llama-server -t 1 ^\n -c 2", ".ps1", 1, "not with ^"),
@@ -87,6 +102,32 @@ def test_broken_continuations(script, ending, line, why):
     ((at, reason),) = found.breaks
     assert (found.words, at) == (("-t", "1", "-c", "2"), line)
     assert why in reason
+
+
+@pytest.mark.parametrize(
+    ("script", "ending", "value"),
+    [
+        ('llama-server -m "$(dirname "$0")/a"', ".sh", "/here/a"),
+        (
+            'D="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"\nllama-server -m $D',
+            "",
+            "/here/..",
+        ),
+        ('llama-server -m "$(dirname "$OTHER")"', ".sh", f"{UNKNOWN}$(...)"),
+        ("llama-server -ts 3,1", ".ps1", "3,1"),
+        ("llama-server -c $unset.Ctx", ".ps1", f"{UNKNOWN}$unset.Ctx"),
+        ('start "llama-server" cmd /k "llama-server -m D:\\m\\a"', ".bat", "D:\\m\\a"),
+        ("ExecStart=llama-server -m %h/a", ".service", "~/a"),
+    ],
+)
+def test_values(script, ending, value):
+    assert [each.words[1:] for each in read_script(script, ending, "/here")] == [(value,)]
+
+
+@pytest.mark.parametrize("start", ["", "export ", "set ", "$env:"])
+def test_a_file_of_variables_is_a_command(start):
+    (found,) = read_script(f"\n{start}LLAMA_ARG_CTX_SIZE=8192")
+    assert (found.environment, found.line) == ({"LLAMA_ARG_CTX_SIZE": "8192"}, 2)
 
 
 def test_each_command_has_its_own_line_and_environment():

@@ -10,21 +10,22 @@ _DELAYED = re.compile(r"!(\w{1,99})!")
 _SET = re.compile(r'(?i)set\s+(/[ap]\s+)?(?:"([^="]+)=(.*)"[^"]*|([^="]+)=(.*))', re.S)
 _CONDITION = (
     r'(?i)if +(?:/i +)?(not +)?(?:defined +(\w+)|exist +(?:"[^"\n]*"|\S+)|errorlevel +\d+'
-    r'|("[^"\n]*"|[^\s=]+) *== *("[^"\n]*"|\S+)) +'
+    r'|("[^"\n]*"|[^\s=]+) *== *("[^"\n]*"|[^\s(]+)'
+    r'|(?:"[^"\n]*"|\S+) +(?:equ|neq|lss|leq|gtr|geq) +(?:"[^"\n]*"|\S+)) +'
 )
 
 
 class Batch(Scanner):
     mark, shell = "^", "a batch file"
-    _delayed = False
+    _delayed, _open_blocks = False, 0
 
     def statement(self) -> Statement:
-        self.take(r"(?i)(?:[\s@&|()]|else\b)*")
+        self._take_brackets(r"(?i)(?:[\s@&|()]|else\b)*")
         found = Statement(self.line)
         if self.take(r"(?i)(?:rem\b|:)[^\n]*"):
             return found
         condition = self.take(_CONDITION)
-        self.take(r"[ (@]*")
+        self._take_brackets(r"[ (@]*")
         text = self._command()
         if text.lower().startswith("setlocal"):
             self._delayed = "enabledelayedexpansion" in text.lower()
@@ -36,6 +37,10 @@ class Batch(Scanner):
             self.variables.assign(name, [f"{UNKNOWN}%{name}%" if asks else value])
             self.variables.export(name)
         return found
+
+    def _take_brackets(self, pattern: str) -> None:
+        for each in taken[0] if (taken := self.take(pattern)) else "":
+            self._open_blocks = max(self._open_blocks + (each == "(") - (each == ")"), 0)
 
     def _holds(self, condition: re.Match[str]) -> bool:
         """What cannot be told from the script is taken to hold."""
@@ -50,10 +55,14 @@ class Batch(Scanner):
     def _command(self) -> str:
         """Up to the end of the line, or to an operator outside quotes."""
         parts = []
-        while not self.sees(r"[\n&|]|\Z"):
-            if self.take_continuation() or self.take(r'\d?(?:>>?|<)(?:&\d| *(?:"[^"\n]*"|\S*))'):
+        while not self.sees(r"[\n&|)]|\Z" if self._open_blocks else r"[\n&|]|\Z"):
+            if self.take_continuation():
+                while self.sees(r"(?i)[ \t]*(?:rem\s|::)"):
+                    self._breaks.append((self.line, "a comment stands among the continued lines"))
+                    self.take(r"[^\n]*\n?")
+            elif self.take(r'\d?(?:>>?|<)(?:&\d| *(?:"[^"\n]*"|[^\s)]*))'):
                 continue
-            if piece := self.take(r'\^(.)|"[^"\n]*"?|[^\s"^&|<>]+|.'):
+            elif piece := self.take(r'\^(.)|"[^"\n]*"?|[^\s"^&|<>)]+|.'):
                 parts.append(piece[1] or piece[0])
         return self._expand("".join(parts))
 

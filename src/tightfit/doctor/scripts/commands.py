@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
+from tightfit.doctor.scripts.batch import Batch
 from tightfit.doctor.scripts.docker import read_run
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
 from tightfit.doctor.scripts.sh import Sh
@@ -18,6 +19,7 @@ _WRAPPERS = (
     *("sh", "bash", "eval", "invoke-expression", "prime-run", "systemd-run"),
 )
 _OTHERS = re.compile(r"echo|printf|write-\w+|tightfit|uvx?|python[\d.]*|llama-[\w-]+|ninfer\w+")
+_ABOUT_A_PROGRAM = {"pkill", "pgrep", "killall", "systemctl", "journalctl", "docker", "podman"}
 _NOT_A_LAUNCH = {"--version", "--help", "-h", "--list-devices"}
 
 
@@ -26,8 +28,10 @@ def invocations(statements: Iterable[Statement], nested: bool = False) -> Iterat
         if found := _invocation(statement):
             if not _NOT_A_LAUNCH & set(found.words):
                 yield found
-        elif not nested and _name(statement.words[0]) in _WRAPPERS:  # as in bash -c "..."
-            for inner in invocations(Sh(statement.words[-1]).statements(), nested=True):
+        elif not nested and _name(statement.words[0]) in _WRAPPERS and " " in statement.words[-1]:
+            # As in bash -c "...".
+            shell = Batch if "cmd" in map(_name, statement.words) else Sh
+            for inner in invocations(shell(statement.words[-1]).statements(), nested=True):
                 environment = {**statement.environment, **inner.environment}
                 yield replace(inner, line=statement.line, environment=environment)
 
@@ -62,14 +66,26 @@ def _invocation(statement: Statement) -> Invocation | None:
             return _in_container(found, rest[rest.index("run") + 1 :], environment)
         if name == "llama" and rest[:1] == ["serve"]:
             return replace(found, words=tuple(rest[1:]), environment=environment)
-        # After `start`, the window's title may name the program too.
-        titles = wrapped and any(_PROGRAM.fullmatch(_name(each)) for each in _leading(rest))
-        if (program := _PROGRAM.fullmatch(name)) and not titles:
+        if (program := _PROGRAM.fullmatch(name)) and (not index or _is_run(words[:index], rest)):
             return replace(found, program=program[1], words=tuple(rest), environment=environment)
     rest = words[len(_leading(words)) :]
     if _names_a_model(rest) and not any(_OTHERS.fullmatch(_name(x)) for x in _leading(words)):
         return replace(found, words=tuple(rest), environment=statement.environment)
     return None
+
+
+def _is_run(before: list[str], after: list[str]) -> bool:
+    """Behind a wrapper, the program's name may also be a window's title, a service or a file."""
+    following = list(map(_name, _leading(after)))
+    if any(_PROGRAM.fullmatch(name) or name in _WRAPPERS for name in following):
+        return False
+    if _ABOUT_A_PROGRAM & set(map(_name, before)):
+        return False
+    if all(_name(word) in _WRAPPERS or "=" in word for word in before):
+        return True
+    if not after:
+        return before[-1] not in ("-v", "-t", "which")
+    return not following or after[0].startswith(UNKNOWN) or following[0].endswith(".ninfer")
 
 
 def _in_container(

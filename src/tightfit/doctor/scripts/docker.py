@@ -9,6 +9,7 @@ _SWITCH = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|init|privileged|read-only|publish-all|quiet"
     r"|no-healthcheck|oom-kill-disable|sig-proxy|replace)"
 )
+_SHORT = re.compile(r"-[ditPq]*(\w)=?(.*)", re.S)  # as in -dp 80:80 and -p80:80
 _LONG = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
 _VOLUME = re.compile(r"(.+?):(/[^:]*)(?::[\w,]+)?")
 
@@ -24,9 +25,11 @@ def read_run(
             image = word
             break
         if not _SWITCH.fullmatch(word):
-            name, equals, value = word.partition("=")
+            name, attached, value = word.partition("=")
+            if short := _SHORT.fullmatch(word):
+                name, attached, value = f"-{short[1]}", short[2], short[2]
             options.setdefault(_LONG.get(name, name), []).append(
-                value if equals else next(rest, "")
+                value if attached else next(rest, "")
             )
     return image, list(rest), *describe(image, options, outside)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from tightfit.doctor.scripts.batch import Batch
@@ -10,6 +11,7 @@ from tightfit.doctor.scripts.invocation import Invocation
 from tightfit.doctor.scripts.powershell import PowerShell
 from tightfit.doctor.scripts.preset import read_preset
 from tightfit.doctor.scripts.sh import Sh
+from tightfit.doctor.scripts.unit import unit_as_sh
 from tightfit.doctor.scripts.yaml_files import read_yaml
 from tightfit.errors import BadInput
 
@@ -39,6 +41,7 @@ _FENCE = re.compile(r"[ \t>]*(`{3,}|~{3,})[ \t]*(\w*)[^`]*")
 _IN_A_LINE = re.compile(
     rf"(?:{PROGRAMS})(?:\.exe)?[\"']? +(?=-{{1,2}}[a-zA-Z]|[^\s<]+\.ninfer|[\\^`]$)"
 )
+_REST_OF_SENTENCE = re.compile(r"""( -\S+ [^-\s"']\S*?)[,.]? (?:and|but|which|with|on|so|I)\b.*""")
 
 
 def read_script(text: str, ending: str = "", folder: str = ".") -> list[Invocation]:
@@ -47,7 +50,20 @@ def read_script(text: str, ending: str = "", folder: str = ".") -> list[Invocati
     form = _FORMS.get(ending.lower().lstrip("."))
     if not form and any(map(_FENCE.fullmatch, text.split("\n"))):
         return _bounded(_markdown(text, folder))
-    return _bounded(_read(text, form, folder)) or ([] if form else read_mentions(text, folder))
+    return (
+        _bounded(_read(text, form, folder))
+        or ([] if form else read_mentions(text, folder))
+        or _variables_alone(text, form or _form_of(text), folder)
+    )
+
+
+def _variables_alone(text: str, form: str, folder: str) -> list[Invocation]:
+    """Such as Docker's --env-file, or a unit's EnvironmentFile."""
+    if form not in _SHELLS or (first := text.find("LLAMA_ARG_")) < 0:
+        return []
+    script = "set -a; " * (form == "sh") + f"{text}\n\nllama-server"
+    line = text.count("\n", 0, first) + 1
+    return [replace(each, line=line) for each in _read(script, form, folder) if each.environment]
 
 
 def read_mentions(text: str, folder: str = ".") -> list[Invocation]:
@@ -64,6 +80,8 @@ def read_mentions(text: str, folder: str = ".") -> list[Invocation]:
                 taken[0] = taken[0].partition("`")[0]
             elif before.count('"') % 2 and '" ' not in match[0]:
                 taken[0] = taken[0].partition('"')[0]
+            elif re.search(r"[a-z]:? $", before):
+                taken[0] = _REST_OF_SENTENCE.sub(r"\1", taken[0])
             for following in lines[index + 1 : index + 200]:
                 if not taken[-1].rstrip().endswith((" \\", " ^", " `")):
                     break
@@ -92,14 +110,11 @@ def _form_of(text: str) -> str:
 
 
 def _as_typed(text: str) -> str:
-    """Without the prompts of a pasted terminal, or what a systemd unit puts before its lines."""
+    """Without the prompts of a pasted terminal, or a systemd unit's own syntax."""
     text, prompts = _PROMPT.subn("", text)
     # Elsewhere a > at the start of a line may be a redirection.
     text = re.sub(r"(?m)^(?:>>?|More\?)(?: |$)" + ("" if prompts else r"(?= *-|$)"), "", text)
-    text = re.sub(
-        r'(?m)^Environment=(?:"(\w+)=)?', lambda x: f'export {x[1]}="' if x[1] else "export ", text
-    )
-    return re.sub(r"(?m)^ExecStart=", "", text)
+    return unit_as_sh(text) if re.search(r"(?m)^ExecStart=", text) else text
 
 
 def _markdown(text: str, folder: str) -> Iterator[Invocation]:

@@ -10,20 +10,27 @@ _SINGLE, _DOUBLE = "'\u2018-\u201b", '"\u201c-\u201e'  # typographic quotes coun
 _NAME = r"(?i:(env:)|script:|global:)?(\w+)"
 _ASSIGNMENT = rf"(?:\[[\w\[\]]+\] *)?\${_NAME}[ \t]*(\+?)=\s*"
 _REDIRECTION = r"""[\d*]?>>?(?:&\d|[ \t]*(?:"[^"\n]*"|'[^'\n]*'|\S*))"""
+_ATTRIBUTE = r"(?i)\[(?:Parameter|Validate\w+|Alias|CmdletBinding)\([^\n]{0,200}?\)\]"
+_MEMBER = r"(?:\.\w+)*"
 _DEEPEST = 16
 
 
 class PowerShell(Scanner):
     mark, shell = "`", "PowerShell"
-    _depth = 0
+    _depth, _in_param = 0, False
 
     def statement(self) -> Statement:
-        self.take(r"(?i)(?:[\s;&|{}),]|\. |param *\(|\[Parameter\([^\n]{0,200}?\)\])*")
+        while between := self.take(rf"{_ATTRIBUTE}|[\s;&|{{}},]+|\. |(param\s*\()|(\))"):
+            self._in_param = bool(between[1]) or (self._in_param and not between[2])
         found = Statement(self.line)
         if not (target := self.take(_ASSIGNMENT)):
-            found.words = _without_start_process(self._words())
+            keeps_commas = not (self._in_param or self.sees("(?i)Start-Process"))
+            found.words = _without_start_process(self._words(keeps_commas=keeps_commas))
             return found
         in_environment, name, appends = target.groups()
+        if self.take(r"(?:\[\w+\])?@\{"):
+            self._table(name)
+            return found
         is_value = self.sees(rf"[-\d$@({_SINGLE}{_DOUBLE}]")
         is_array, words = self.sees(r"@\("), self._words()
         if not is_value and words[:1] != ["Join-Path"]:  # a command, whose output is assigned
@@ -38,11 +45,19 @@ class PowerShell(Scanner):
             self.variables.export(name)
         return found
 
-    def _words(self, nested: bool = False) -> list[str]:
+    def _table(self, name: str) -> None:
+        self.variables.forget(name)
+        while key := self.take(r"""(?:[\s;]|#[^\n]*)*+["']?(\w+)["']?[ \t]*=[ \t]*"""):
+            self.variables.assign(f"{name}.{key[1]}", _evaluated(self._words()))
+
+    def _words(self, nested: bool = False, keeps_commas: bool = False) -> list[str]:
+        """A program gets 3,1 as one word, where PowerShell's own commands get an array."""
         words: list[str] = []
         while not self.sees(r"\)|\Z" if nested else r"[\n;|{})]|&|\Z"):
-            if self.take(r",\s*"):
-                if self.sees(_ASSIGNMENT):  # the next of param(...)
+            if keeps_commas and words and self.take(r",(?=\S)"):
+                words[-1] += "," + " ".join(self._word())
+            elif self.take(r",\s*"):
+                if self._in_param and not nested:
                     break
             elif not (
                 self.take_continuation()
@@ -55,8 +70,8 @@ class PowerShell(Scanner):
     def _word(self) -> list[str]:
         if bracket := self.take(r"@?\("):
             return self._bracketed(is_array=bracket[0] != "(")
-        if whole := self.take(rf"[@$]{_NAME}(?=[\s,;)]|\Z)"):
-            return self._value(whole[2])
+        if whole := self.take(rf"[@$]{_NAME}({_MEMBER})(?=[\s,;)}}]|\Z)"):
+            return self._value(whole[2] + whole[3])
         parts = []
         while not self.sees(r"[\s,;|{})&]|\Z"):
             if self.sees(r"`\s") and self.take_continuation():
@@ -83,6 +98,8 @@ class PowerShell(Scanner):
         return words if is_array else _evaluated(words)
 
     def _piece(self, plain: str) -> str:
+        if name := self.take(rf"\$\(\${_NAME}({_MEMBER})\)"):
+            return " ".join(self._value(name[2] + name[3]))
         if self.take(r"\$\("):
             self.take_bracketed("(", ")")
             return f"{UNKNOWN}$(...)"

@@ -11,6 +11,13 @@ _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "{", "}", "!"
 _REDIRECTION = r"(?:\d|&)?(?:>>?|<<?<?)&?[ \t]*"
 _HERE_DOCUMENT = r"""<<-?[ \t]*["']?(\w+)["']?"""
 _REFERENCE = re.compile(r"(\w+|[@*])(\[[@*]\])?(?:(:?[-=?+])(.*))?", re.S)
+# The usual ways to ask for the script's own folder, without their quotes and spaces.
+_SELF = r"\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?"
+_DIRNAME = rf"dirname(?:--)?(?:{_SELF}|\$\((?:realpath|readlink-f){_SELF}\))"
+_OWN_FOLDER = re.compile(
+    rf"{_DIRNAME}|cd(?:-P|--)*\$\({_DIRNAME}\)((?:/\.\.)*)"
+    r"(?:&?>/dev/null(?:2>&1)?)?(?:&&|;)pwd(?:-P)?"
+)
 _DEEPEST = 8  # defaults within defaults
 
 
@@ -32,7 +39,9 @@ class Sh(Scanner):
                 declaring = "export" if word[1] == "export" or self.sees(r" +-\w*x") else word[1]
             else:
                 words = self._word()
-                if declaring:
+                if declaring and (quoted := re.fullmatch(r"(?s)(\w+)=(.*)", " ".join(words))):
+                    found.environment[quoted[1]] = quoted[2]
+                elif declaring:
                     self.variables.export("".join(words) if declaring == "export" else "")
                 elif found.words or (words and words[0] not in _KEYWORDS):
                     found.words += words
@@ -98,8 +107,10 @@ class Sh(Scanner):
         if product := self.take(r"\$\(\( *(\d{1,9}(?: *\* *\d{1,9}){0,3}) *\)\)"):
             return [str(math.prod(map(int, product[1].split("*"))))]
         if self.take(r"\$\("):
-            self.take_bracketed("(", ")")
-            return [f"{UNKNOWN}$(...)"]
+            inside = re.sub(r"""[\s"']""", "", self.take_bracketed("(", ")")[:200])
+            if own := _OWN_FOLDER.fullmatch(inside):
+                return [self.own_folder + (own[1] or "")]
+            return ["." if inside == "pwd" else f"{UNKNOWN}$(...)"]
         if self.take(r"\$\{"):
             return self._value(self.take_bracketed("{", "}"))
         if name := self.take(r"\$([A-Za-z_]\w*|[\d@*])"):
