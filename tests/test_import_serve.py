@@ -1,8 +1,11 @@
 """`tightfit serve --from`."""
 
+import sys
+
 import pytest
 
 from support.command import serving, tightfit
+from support.doctor import run
 from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
 from tightfit.cli.importing import with_script
 from tightfit.cli.options import Request
@@ -56,6 +59,18 @@ def test_typed_flags_win_over_those_that_they_contradict(tiny, tmp_path):
     assert (values["model"], values["host"], goal.total_context) == (str(tiny), None, 2048)
     assert goal.pinned == {"kv_k": "f16", "tensor_overrides": (("a", "CPU"),)}
     assert imported(tmp_path, script, tiny, "--api-key", "k")["host"] == "0.0.0.0"
+
+
+def test_a_key_in_the_environment_keeps_the_scripts_host(tiny, tmp_path, monkeypatch):
+    served = []
+    monkeypatch.setattr(
+        sys.modules["tightfit.cli.serve"], "run_server", lambda *x: served.append(x)
+    )
+    (script := tmp_path / "a.sh").write_text(f"llama-server -m '{tiny}' --host 0.0.0.0", "utf-8")
+    for key in ("k", " , "):
+        monkeypatch.setenv("TIGHTFIT_API_KEY", key)
+        run("serve", "--from", script, "--no-conversations", "--engine", "embedded")
+    assert [each[0] for each in served] == ["0.0.0.0", "127.0.0.1"]
 
 
 def test_what_cannot_work_here_is_left_out(tiny, tmp_path, capsys):

@@ -68,15 +68,15 @@ def serve(
     MODEL may be left out, and whatever is typed wins over the script.
     """
     if script:
-        shared = with_script(script, entry, shared, allow_anyone)
+        has_key = bool(_keys(os.environ.get("TIGHTFIT_API_KEY", "")))
+        shared = with_script(script, entry, shared, allow_anyone or has_key)
     elif entry:
         raise BadInput("--entry chooses among the commands of a script. Name that with --from.")
     elif shared["model"] is None:
         raise click.UsageError("Missing argument 'MODEL'. Name one, or a script with --from.")
     host, port, api_key, alias = (shared[name] for name in ("host", "port", "api_key", "alias"))
     request = Request.of(shared)
-    listed = os.environ.get("TIGHTFIT_API_KEY", "") if api_key is None else api_key
-    keys = tuple(key.strip() for key in listed.split(",") if key.strip())
+    keys = _keys(os.environ.get("TIGHTFIT_API_KEY", "") if api_key is None else api_key)
     if api_key is not None and not keys:
         raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
 
@@ -95,6 +95,10 @@ def serve(
         announce,
         Upkeep(lambda last: restart(last, request, verbose, store), say, store, idle_unload),
     )
+
+
+def _keys(listed: str) -> tuple[str, ...]:
+    return tuple(key.strip() for key in listed.split(",") if key.strip())
 
 
 def _open_store(folder: Path | None, quota: int) -> Store | None:
