@@ -197,6 +197,8 @@ def test_a_truncated_model_is_a_finding(tiny, tmp_path):
     ("options", "codes", "door"),
     [
         ("--gpus all -p 9000:8080", {"open-to-network"}, "--port 9000"),
+        ("--gpus all -dp 9000:8080", {"open-to-network"}, "--port 9000"),
+        ("--gpus all -p9000:8080 -eLLAMA_API_KEY=k", set(), "--port 9000 --api-key KEY"),
         ("--gpus all -p 127.0.0.1:9000:8080", set(), "--host 127.0.0.1 --port 9000"),
         ("--gpus all -p 8080:8080 -e LLAMA_API_KEY", set(), "--port 8080 --api-key KEY"),
         ("", {"gpu-not-used"}, "--context 2048"),
@@ -209,6 +211,41 @@ def test_docker(tiny, options, codes, door):
     )
     assert (set(said(found)), found["commands"][0]["model"]) == (codes, str(tiny))
     assert found["command"].endswith(door)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--alias \u201cmy model\u201d -c 2048", "flag-syntax"),
+        ('--alias "my model \\\n -c 2048\necho done', "flag-syntax"),
+        ("\\ --alias 'my model' \\ -c 2048", "broken-continuation"),
+    ],
+)
+def test_damage_from_pasting_is_named_and_mended(flags, code):
+    found = report(f"llama-server -m a.gguf {flags}")
+    assert list(said(found)) == [code]
+    assert found["command"] == "tightfit serve a.gguf --context 2048 --alias 'my model'"
+
+
+def test_a_prompt_may_mention_flags():
+    assert said(report("llama-cli -m a.gguf -p 'What does --ctx-size do?'")) == {}
+
+
+def test_the_hubs_file_is_kept():
+    found = report("llama-server -hf org/repo -hff a-Q8_0.gguf")
+    assert found["command"] == "tightfit serve org/repo:a-Q8_0.gguf"
+
+
+def test_cpu_moe_covers_every_layer_and_nkvo_moves_the_cache(hollow_35b):
+    def tiers(flags):
+        script = f"llama-server -m a.gguf -c 65536 -np 1 -ngl 99 -cmoe {flags}"
+        (found,) = report(script, "gtx1060", hollow_35b)["commands"]
+        return found["gpus"][0], found["ram"]
+
+    gpu, ram = tiers("")
+    assert tiers("-ncmoe 20") == (gpu, ram)
+    assert (gpu["kv"], ram["kv"]) == (1280 * 2**20, 0)
+    assert [tier["kv"] for tier in tiers("-nkvo")] == [0, 1280 * 2**20]
 
 
 def test_several_commands_are_each_reported():
@@ -231,6 +268,9 @@ def test_several_commands_are_each_reported():
         "llama-server --api-key one KEY!",
         "llama-server -t --api_key=KEY!",
         "llama-server -c '1 --api-key KEY!'",
+        "llama-server -m 'a.gguf --api-key KEY!'",
+        'llama-server --alias "a \\\n --api-key KEY!\necho done',
+        'ninfer-serve a.ninfer --model-id "a --api-key KEY!',
         "export LLAMA_API_KEY=KEY! LLAMA_ARG_API_KEY=KEY!\nllama-server -t $(cat KEY!)",
         "llama-server -c 1\n--api-key KEY!",
         "[a]\napi-key = KEY!\napikey = KEY!",

@@ -51,6 +51,7 @@ TELLING = [
 ]  # fmt: skip
 HEALTHY = """build: 9222 (3c585b3)
 ggml_cuda_host_malloc: failed to allocate 18000.00 MiB of pinned memory: out of memory
+~llama_context: CPU compute buffer size of 9.5 MiB, does not match expectation of 9.0 MiB
 load_tensors: offloaded 41/41 layers to GPU
 llama_kv_cache: size = 1360.00 MiB, K (q8_0):  680.00 MiB, V (q8_0):  680.00 MiB
 slot print_timing: draft acceptance = 0.76049 (  308 accepted /   405 generated)
@@ -109,3 +110,41 @@ def test_a_real_engines_log(llama_server, tiny, tmp_path):
     flags = ["-m", cut, "-np", "1", "--port", "0", "--log-colors", "on"]
     log = subprocess.run([llama_server, *flags], capture_output=True, encoding="utf-8").stderr
     assert [each.code for each in logged(log)] == ["bad-model-file"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "fix"),
+    [
+        (["-fa", "off", "-ctv", "q8_0"], "bad-cache-type", "-fa on"),
+        (["--spec-type", "draft-mtp"], "no-mtp-block", "--spec-type"),
+        (["-m", "gone.gguf"], "bad-model-file", "Correct the path"),
+    ],
+)
+def test_a_real_engines_refusals(llama_server, tiny, flags, code, fix):
+    command = [llama_server, "-m", tiny, "-c", "256", "-np", "1", "--port", "0", *flags]
+    log = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=60).stderr
+    assert [(each.code, fix in each.fix) for each in logged(log)] == [(code, True)]
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("srv  main: exiting due to model loading error", "engine-aborted"),
+        ("Segmentation fault (core dumped)", "engine-aborted"),
+        ("srv  start: couldn't bind HTTP server socket, hostname: 127.0.0.1", "port-in-use"),
+    ],
+)
+def test_a_start_that_failed_is_never_called_sound(line, code):
+    assert [(each.code, each.severity) for each in logged(HEALTHY + line)] == [(code, "error")]
+
+
+def test_a_post_keeps_the_variables_of_its_script():
+    post = "It's this:\n```sh\nC=8\nllama-server -c $C\n```\n```\nCUDA error: out of memory\n```"
+    source = read_source(post, None)
+    assert [each.words for each in source.invocations] == [("-c", "8")]
+    assert [each.code for each in source.logged] == ["out-of-vram"]
+
+
+def test_composes_build_key_is_no_log():
+    text = "services:\n a:\n  build: .\n  command: -m a.gguf"
+    assert [each.words for each in read_source(text, None).invocations] == [("-m", "a.gguf")]

@@ -30,6 +30,16 @@ def test_the_published_profile(model):
     assert plan_of(found, "rtx5080")["settings"] == found["settings"]
 
 
+def test_what_only_a_script_can_ask_for_is_counted(model):
+    def tier(flags):
+        return report(f"{PUBLISHED} {flags}", "rtx5080", model)["commands"][0]["gpus"][0]
+
+    plain = tier("")
+    assert tier("--lm-head-draft")["weights"] - plain["weights"] == 357_040_128
+    assert tier("--kv-capacity auto")["other"] - plain["other"] == 2**30
+    assert tier("--max-concurrency 2 --kv-capacity 196608")["kv"] == 196_608 * 16 * 1088
+
+
 def test_too_much_gets_a_command_that_fits(model):
     script = "ninfer-serve m.ninfer --max-context 131072 --vision --host 0.0.0.0"
     found = report(script, "rtx5080", model)
@@ -45,6 +55,13 @@ def test_too_much_gets_a_command_that_fits(model):
         ("--max-contxt 1", "rtx5080", "unknown-flag"),
         ("--api-key=correct-horse", "rtx5080", "flag-syntax"),
         ("--prefill-chunk 100", "rtx5080", "bad-value"),
+        ("--vision 2048", "rtx5080", "stray-argument"),
+        ("--api-key a correct-horse", "rtx5080", "stray-argument"),
+        ("--kv-capacity 4096", "rtx5080", "bad-value"),
+        ("--kv-capacity 16384", "rtx5080", "bad-value"),
+        ("--spec mtp", "rtx5080", "bad-value"),
+        ("--port 99999", "rtx5080", "bad-value"),
+        ("--kv-dtype q4 --kv-dtype $KV", "rtx5080", "unresolved-value"),
         ("--kv-dtype q8_0", "rtx5080", "bad-value"),
         ("--max-context $(cat n)", "rtx5080", "unresolved-value"),
     ],

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.known_flags import SPELLINGS, VARIABLES, KnownFlag, is_off
+from tightfit.doctor.pasted import as_meant
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import flag_only
 
@@ -31,7 +32,8 @@ def read_arguments(invocation: Invocation) -> tuple[dict[str, Argument], list[Fi
     findings: list[Finding] = []
     inherited = {each.flag.name: each for each in _variables(invocation.environment, findings)}
     typed: dict[str, Argument] = {}
-    for argument in _words(deque(invocation.words), findings):
+    mended: list[Finding] = []
+    for argument in _words(deque(as_meant(invocation.words, SPELLINGS, mended)), findings):
         name = argument.flag.name
         if (earlier := typed.pop(name, None)) and name in _ADDING_UP:
             argument = replace(argument, value=f"{earlier.value},{argument.value}"[:32_768])
@@ -39,7 +41,10 @@ def read_arguments(invocation: Invocation) -> tuple[dict[str, Argument], list[Fi
             message = f"{argument.spelled} is given more than once, and only the last counts."
             findings.append(Finding("repeated-flag", "info", message, "Remove the others."))
         typed[name] = argument
-    return inherited | typed, findings
+    arguments = inherited | typed
+    if "--cpu-moe" in arguments:  # the two add up, in whichever order
+        arguments.pop("--n-cpu-moe", None)
+    return arguments, mended + findings
 
 
 def _variables(environment: Mapping[str, str], findings: list[Finding]) -> Iterator[Argument]:
@@ -59,7 +64,7 @@ def _words(words: deque[str], findings: list[Finding]) -> Iterator[Argument]:
     while words and len(findings) < _MOST_MISTAKES:
         word = _with_plain_dashes(words.popleft(), findings)
         if not (match := _FLAG.fullmatch(word)):
-            findings.append(_stray(word, last))
+            findings.append(stray(word, last))
             continue
         spelled, equals, attached = match.groups()
         last = spelled = spelled.replace("_", "-") if spelled.startswith("--") else spelled
@@ -114,7 +119,7 @@ def _syntax(mistake: str, fix: str) -> Finding:
     return Finding("flag-syntax", "warning", f"{mistake}, which llama.cpp refuses.", fix)
 
 
-def _stray(word: str, last: str) -> Finding:
+def stray(word: str, last: str, engine: str = "llama.cpp") -> Finding:
     """The word is not quoted, since it might be the rest of a key."""
     if word.startswith(UNKNOWN):
         name = re.split(r"(?<=[\w)}%`])[^\w)}%`]", shown(word))[0]
@@ -123,6 +128,6 @@ def _stray(word: str, last: str) -> Finding:
     return Finding(
         "stray-argument",
         "error",
-        f"A word after {last} belongs to no flag, so llama.cpp refuses to start.",
-        "Put quotes around a value with spaces, and -m before the model.",
+        f"A word after {last} belongs to no flag, so {engine} refuses to start.",
+        "Put quotes around a value with spaces, and its flag before each value.",
     )

@@ -1,12 +1,13 @@
 """From the text of a script or a log to a report."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tightfit.doctor.better import Better, better_launch
 from tightfit.doctor.finding import Finding, worst_first
 from tightfit.doctor.llama_launch import keys_of, llama_launch
-from tightfit.doctor.logs import log_findings
+from tightfit.doctor.logs import before_the_log, log_findings
 from tightfit.doctor.ninfer_launch import ninfer_launch, ninfer_outcome
 from tightfit.doctor.outcome import outcome_of
 from tightfit.doctor.rules import apply_rules
@@ -47,8 +48,7 @@ def read_source(text: str, path: Path | None) -> Source:
     from_log = log_findings(text, ending)
     logged = from_log is not None
     if logged or len(text) > _LARGEST_SCRIPT:
-        # A server that restarts logs its command each time.
-        found = list({each.words: each for each in read_mentions(text, str(folder))}.values())
+        found = _beside_a_log(text, before_the_log(text, from_log or ()), str(folder))
     else:
         found = read_script(text, ending, str(folder))
     if not (found or logged):
@@ -58,6 +58,17 @@ def read_source(text: str, path: Path | None) -> Source:
         )
     keys = frozenset().union(*map(keys_of, found), named_keys(text) if logged else ())
     return Source(folder, tuple(found), worst_first(from_log or ()), keys)
+
+
+def _beside_a_log(text: str, opening: str, folder: str) -> list[Invocation]:
+    found: list[Invocation] = []
+    with suppress(BadInput):  # it need not be a script
+        script = read_script(opening[:_LARGEST_SCRIPT], "", folder)
+        found = [each for each in script if each.words or each.environment]
+    read = opening.count("\n") + 1 if found else 0
+    logged = (each for each in read_mentions(text, folder) if each.line > read)
+    # A server that restarts logs its command each time.
+    return found + list({each.words: each for each in logged}.values())
 
 
 def judge(

@@ -64,6 +64,8 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
     locked = bool(key_text) or "--api-key-file" in others
     door = Door(host, number, _known(alias), _known(key_text), locked)
     repository = others.pop("--hf-repo", None)
+    if repository and (file := others.pop("--hf-file", None)):
+        repository = f"{repository.partition(':')[0]}:{file}"
     model, projector = others.pop("--model", None), others.pop("--mmproj", None)
     on_hub = bool(repository and not model)
     return Launch(

@@ -18,7 +18,8 @@ _PREFIX = re.compile(
 )
 _ENGINE_LINE = re.compile(
     r"(?:llama_|ggml_|gguf_|common_|load_|print_info|system_info|sched_)\w*: |(?:srv|slot) +\w+: "
-    r'|(?:build|main|build_info|ninfer-serve): |KV capacity \w+ resolved=|\{.*"schema_version"'
+    r"|build: +b?\d|(?:main|build_info|ninfer-serve): |KV capacity \w+ resolved="
+    r'|\{.*"schema_version"'
 )
 _SCRIPT_ENDINGS = (".sh", ".bat", ".cmd", ".ps1", ".ini", ".yaml", ".yml", ".service")
 _SPOKEN = re.compile(r"(?i)\s*(#|;|::|rem )|(.*?[|&;] *|\s*)(echo|grep|write-host) ")
@@ -26,7 +27,9 @@ _SPOKEN = re.compile(r"(?i)\s*(#|;|::|rem )|(.*?[|&;] *|\s*)(echo|grep|write-hos
 _AFTERMATH = {
     "out-of-ram": ("out-of-vram",),
     "bad-model-file": ("out-of-vram", "out-of-ram", "engine-too-old", "wrong-cuda-build"),
-    "engine-aborted": tuple(each.code for each in SIGNATURES if each.code != "engine-aborted"),
+    "engine-aborted": tuple(
+        {each.code for each in SIGNATURES} - {"engine-aborted"} | {"no-mtp-block", "killed"}
+    ),
 }
 _HARMLESS = re.compile(r"of pinned memory|failed to mlock|\[req (?!.*cudaError)")
 _IN_NINFERS_FLAGS = {
@@ -36,6 +39,7 @@ _IN_NINFERS_FLAGS = {
     "engine-aborted": "Read the lines before it.",
 }
 _LONGEST_LINE, _LONGEST_QUOTE = 4000, 240
+_LONGEST_SCRIPT = 500  # lines
 
 
 def log_findings(text: str, ending: str) -> list[Finding] | None:
@@ -50,6 +54,14 @@ def log_findings(text: str, ending: str) -> list[Finding] | None:
     if not (found or any(map(_ENGINE_LINE.match, bare))):
         return None
     return [each for each in found.values() if not found.keys() & _AFTERMATH.get(each.code, ())]
+
+
+def before_the_log(text: str, findings: Sequence[Finding]) -> str:
+    """Where a post or a terminal has the script that led to it."""
+    end = min((each.line - 1 for each in findings if each.line), default=_LONGEST_SCRIPT)
+    lines = text.split("\n", _LONGEST_SCRIPT)[: min(end, _LONGEST_SCRIPT)]
+    bare = (_PREFIX.sub("", _shortened(line), count=1).strip() for line in lines)
+    return "\n".join(lines[: next((at for at, x in enumerate(bare) if _ENGINE_LINE.match(x)), end)])
 
 
 def _shortened(line: str) -> str:
@@ -73,6 +85,8 @@ def _failure(signature: Signature, number: int, line: str) -> Finding:
     cause, fix = signature.cause, signature.in_scripts or signature.fix
     if signature in ninfer.SIGNATURES:
         fix = _IN_NINFERS_FLAGS.get(signature.code, fix)
+    if signature.code == "bad-model-file" and "No such file or directory" in line:
+        fix = "Correct the path. A relative one starts from the folder that the script is run in."
     if short := ninfer.read_shortfall(line):
         cause += f" It is {format_size(short.needed - short.available)} short."
     # A refused word that is no flag may be a part of a key.

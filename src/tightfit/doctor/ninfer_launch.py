@@ -1,24 +1,27 @@
 """A ninfer-serve command as a Launch, and what NInfer would make of it."""
 
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
-from tightfit.doctor.arguments import unknown_flag
+from tightfit.doctor.arguments import stray, unknown_flag
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import Door, Launch
 from tightfit.doctor.outcome import Outcome
+from tightfit.doctor.pasted import as_meant
 from tightfit.doctor.places import resolve, seen_from_outside
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import flag_only, quotable
-from tightfit.engine.ninfer.arguments import read_arguments
-from tightfit.engine.ninfer.flags import DOOR, SPELLINGS
+from tightfit.engine.ninfer.arguments import FLAGS, read_arguments
+from tightfit.engine.ninfer.flags import SPELLINGS
 from tightfit.machine.machine import Machine
 from tightfit.model.model import Model
 from tightfit.model.ninfer import NinferModel
 from tightfit.parsers import ALL_LAYERS
-from tightfit.plan.ninfer.budget import Room
+from tightfit.plan.ninfer.budget import PAGE, Room
 from tightfit.plan.ninfer.platform import best_card
 from tightfit.settings import Settings
+from tightfit.units import GiB, round_up
 
 _FLAGS = {
     **SPELLINGS,
@@ -28,35 +31,39 @@ _FLAGS = {
     "cuda_graphs": "--no-cuda-graph",
 }
 _DEFAULTS = read_arguments(()).pinned
+_AUTO_HEADROOM = GiB
 
 
 def ninfer_launch(invocation: Invocation, folder: Path) -> Launch:
-    words = invocation.words
+    findings: list[Finding] = []
+    words = as_meant(invocation.words, FLAGS, findings)
     arguments = read_arguments(words)
     pins = {
         name: value
         for name, value in arguments.pinned.items()
         if value != _DEFAULTS.get(name) or (_FLAGS.get(name) in words and name != "kv_unified")
     }
-    known = [*_FLAGS.values(), *DOOR.values(), "--vision"]
-    findings = [
+    known = list(FLAGS)
+    findings += [stray(word, last, "NInfer") for last, word in arguments.strays]
+    findings += [
         replace(unknown_flag(flag_only(flag), known, "refuses it", "NInfer"), severity="error")
         if not flag.endswith("=") or flag[:-1] not in known
         else Finding("flag-syntax", "error", f"NInfer refuses {flag}VALUE.", "Put a space for =.")
         for flag in arguments.unknown
     ]
+    values = dict(pairwise(words))
     for problem in arguments.problems:
         flag = problem.partition(":")[0]
-        if flag in words[:-1] and UNKNOWN in words[words.index(flag) + 1]:
+        if UNKNOWN in values.get(flag, ""):
             message = f"Only running the script would tell {flag}, so it counts as not given."
             findings.append(Finding("unresolved-value", "info", message, "Write the value out."))
         else:
             findings.append(Finding("bad-value", "error", quotable(problem)[:300], "Correct it."))
         pins = {name: value for name, value in pins.items() if _FLAGS.get(name) != flag}
     door = {name: value for name, value in arguments.door.items() if UNKNOWN not in value}
-    port = door.get("port", "")
+    port = int(text[:6]) if (text := door.get("port", "")).isdecimal() else 0
     host, number = seen_from_outside(
-        invocation.container, door.get("host"), int(port[:6]) if port.isdecimal() else None
+        invocation.container, door.get("host"), port if 0 < port < 2**16 else None
     )
     return Launch(
         invocation,
@@ -75,5 +82,17 @@ def ninfer_outcome(launch: Launch, machine: Machine, model: Model | None) -> Out
     card = best_card(machine.gpus)
     if not (card and isinstance(model, NinferModel)):
         return Outcome(settings)
-    room = Room(model.weights, card.vram - card.vram_used, machine.ram_available)
-    return Outcome(settings, budget=room.budget(settings), gpus=(card,))
+    head = model.draft_head * ("--lm-head-draft" in launch.others)
+    weights = replace(model.weights, text=model.weights.text + head)
+    room = Room(weights, card.vram - card.vram_used, machine.ram_available)
+    capacity = read_arguments(launch.invocation.words).kv_capacity or ""
+    pooled = settings
+    if settings.kv_unified and capacity.isdecimal():  # between one context and all of them
+        pooled = replace(
+            settings, context=max(round_up(int(capacity[:10]), PAGE), settings.context)
+        )
+    budget = room.budget(pooled)
+    if capacity == "auto":
+        gpu = replace(budget.gpus[0], other=budget.gpus[0].other + _AUTO_HEADROOM)
+        budget = replace(budget, gpus=(gpu,))
+    return Outcome(settings, budget=budget, gpus=(card,))

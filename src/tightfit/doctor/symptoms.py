@@ -41,6 +41,35 @@ SYMPTOMS = (
         "Lower --cache-ram and --ctx-checkpoints. Under WSL2, raise `memory=` in .wslconfig.",
     ),
     Symptom(
+        "bad-cache-type",
+        "error",
+        r"V cache quantization requires flash_attn",
+        "A quantised V cache needs flash attention, which is off.",
+        "Give both caches f16, or q8_0 with -fa on.",
+    ),
+    Symptom(
+        "no-mtp-block",
+        "error",
+        r"MTP requested but model doesn't contain MTP layers",
+        "The command asks for MTP drafts, and the file has no MTP block.",
+        "Use a file that has one, or leave out --spec-type.",
+    ),
+    Symptom(
+        "port-in-use",
+        "error",
+        r"couldn't bind HTTP server socket",
+        "The engine cannot listen on its address, which is taken or is another machine's.",
+        "Stop the other server, or change --port or --host.",
+    ),
+    Symptom(
+        "engine-aborted",
+        "error",
+        r"exiting due to model loading error|failed to create context with model"
+        r"|^Segmentation fault|^Illegal instruction|: line \d+: +\d+ (Segmentation|Illegal|Abort)",
+        "The engine stopped, for a cause that tightfit does not know.",
+        "Read the lines before it. Run it with -lv 4 for more of them.",
+    ),
+    Symptom(
         "ram-overflow",
         "warning",
         rf"cache state: \d+ prompts, {_NUMBER} MiB \(limits: {_NUMBER} MiB",
@@ -58,7 +87,8 @@ SYMPTOMS = (
     Symptom(
         "vram-tight",
         "warning",
-        rf"compute buffer size of +{_NUMBER} MiB, does not match expectation of +{_NUMBER} MiB",
+        rf"(?<!CPU )(?<!_Host )compute buffer size of +{_NUMBER} MiB, "
+        rf"does not match expectation of +{_NUMBER} MiB",
         "A compute buffer grew after the start, which a full card does not survive.",
         "Leave about 512 MiB of VRAM free, or use a smaller -ub.",
         lambda match: float(match[1]) > float(match[2]),

@@ -38,6 +38,7 @@ class NinferModel(Model):
     family: ClassVar[Family] = "ninfer"
     weights_id: str
     weights: Weights
+    draft_head: int = 0  # in bytes, which a script's --lm-head-draft adds to the weights
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -83,7 +84,9 @@ def parse_ninfer(stream: BinaryIO, size: int, path: Path, source: str) -> Ninfer
         raise _damaged(source, "its objects overlap, or hold no text model")
     weights = Weights(sizes["text/"], sizes[_PARTS[0]], sizes["mtp/"], sizes["vision/"])
     shard = File(path.absolute(), Header({"general.architecture": model_id}, ()))
-    return NinferModel(path.stem, (shard,), weights_id=weights_id, weights=weights)
+    return NinferModel(
+        path.stem, (shard,), weights_id=weights_id, weights=weights, draft_head=sizes[_PARTS[1]]
+    )
 
 
 def _header_length(source: str, start: bytes, file_size: int) -> int:

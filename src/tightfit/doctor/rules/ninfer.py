@@ -58,11 +58,13 @@ def unlimited_vision(case: Case) -> Iterator[Finding]:
 def reservation(case: Case) -> Iterator[Finding]:
     if not (budget := case.outcome.budget) or (free := budget.gpus[0].free) >= _DRIFT:
         return
-    needed = reservation_for(case.settings).total
+    needed = budget.reservation or 0
     sizes = (
         f"NInfer reserves {needed:,} bytes after the weights, and an estimated "
         f"{max(needed + free, 0):,} are available"
     )
+    if "auto" in case.launch.invocation.words:
+        sizes += " beside the 1 GiB that --kv-capacity auto keeps spare"
     fix = f"{SAVINGS} tightfit gives up the least that makes it fit."
     if free < 0:
         message = f"{sizes}: {format_size(-free)} too few, so it refuses to start."

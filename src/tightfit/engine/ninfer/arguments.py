@@ -7,8 +7,9 @@ from typing import Any
 from tightfit.engine.ninfer.flags import DOOR, SPELLINGS
 from tightfit.errors import BadInput
 from tightfit.parsers import one_of, whole
-from tightfit.plan.ninfer.budget import KV_DTYPES
+from tightfit.plan.ninfer.budget import KV_DTYPES, PAGE
 from tightfit.settings import KNOBS
+from tightfit.units import round_up
 
 _SWITCHES = ("--vision", "--embedding-host", "--no-cuda-graph", "--greedy")
 _VALUED = (
@@ -25,6 +26,8 @@ _OTHER_VALUED = (
     *("--max-request-mib", "--media-cache-mib", "--media-live-mib", "--media-preprocess-threads"),
     *("--response-store-max-records", "--response-store-max-mib"),
 )
+FLAGS = (*_SWITCHES, *_VALUED, *_OTHER_SWITCHES, *_OTHER_VALUED)
+_NEEDS = {"--spec": "--draft-tokens", "--draft-tokens": "--spec", "--lm-head-draft": "--spec"}
 _DEFAULTS = {"context": 8192, "slots": 1, "ubatch": 1024}
 _KV_TYPES = {theirs: ours for ours, theirs in KV_DTYPES.items()} | {"int4": "q4_0"}
 _MOST_VISION_TOKENS = 32_768
@@ -38,6 +41,8 @@ class Arguments:
     other: Mapping[str, str | None]  # flags that NInfer knows and that are no setting of ours
     unknown: tuple[str, ...]  # flags that stop it from starting, without their values
     problems: tuple[str, ...]  # values that it, or tightfit, does not take
+    strays: tuple[tuple[str, str], ...]  # words that belong to no flag, after the last flag
+    kv_capacity: str | None
 
 
 def read_arguments(words: Sequence[str]) -> Arguments:
@@ -46,9 +51,10 @@ def read_arguments(words: Sequence[str]) -> Arguments:
     model = rest.pop(0) if rest and not rest[0].startswith("-") else None
     problems = [] if model else ["ninfer-serve takes the model first, without a flag."]
     given: dict[str, str | None] = {}
-    unknown = []
+    unknown, strays, last = [], [], "the model"
     while rest:
         word = rest.pop(0)
+        last = word if word in FLAGS else last
         if word in (*_SWITCHES, *_OTHER_SWITCHES):
             given[word] = None
         elif word in (*_VALUED, *_OTHER_VALUED) and rest:
@@ -57,10 +63,16 @@ def read_arguments(words: Sequence[str]) -> Arguments:
             problems.append(f"{word} lacks its value.")
         elif word.startswith("-") and not word[1:2].isdigit():
             unknown.append("".join(word.partition("=")[:2]))  # the value may be a key
+            if "=" not in word and rest and not rest[0].startswith("--"):
+                rest.pop(0)
+        elif model:
+            strays.append((last, word))
+    problems += [f"{x} needs {y}." for x, y in _NEEDS.items() if x in given and y not in given]
     pinned = _pinned(given, problems)
     door = {name: value for name, flag in DOOR.items() if (value := given.get(flag))}
     other = {k: value for k, value in given.items() if k in (*_OTHER_SWITCHES, *_OTHER_VALUED)}
-    return Arguments(model, pinned, door, other, tuple(unknown), tuple(problems))
+    mistakes = tuple(unknown), tuple(problems), tuple(strays)
+    return Arguments(model, pinned, door, other, *mistakes, given.get("--kv-capacity"))
 
 
 def _pinned(given: Mapping[str, str | None], problems: list[str]) -> dict[str, Any]:
@@ -77,6 +89,13 @@ def _pinned(given: Mapping[str, str | None], problems: list[str]) -> dict[str, A
     context, kv_type = pinned["context"], _KV_TYPES[read("--kv-dtype", one_of(*_KV_TYPES), "bf16")]
     # NInfer's slots share one pool, which by default holds one context.
     capacity = read("--kv-capacity", whole(1, 2**31 - 1, ("auto",)), context)
+    most = round_up(context, PAGE) * pinned["slots"]
+    if not (problems or context <= capacity <= most):
+        problems.append(
+            f"--kv-capacity: it must be at least one context, {context:,} tokens, and at most "
+            f"those of all slots, {most:,}."
+        )
+    read("--port", whole(1, 65535))
     drafts = read("--draft-tokens", whole(1, 5), 0) if read("--spec", one_of("mtp")) else 0
     limit = read("--vision-max-tokens", whole(0, _MOST_VISION_TOKENS))
     pictures = (limit or min(context, _MOST_VISION_TOKENS)) if "--vision" in given else 0
