@@ -227,6 +227,19 @@ def test_damage_from_pasting_is_named_and_mended(flags, code):
     assert found["command"] == "tightfit serve a.gguf --context 2048 --alias 'my model'"
 
 
+def test_composes_long_forms(tiny):
+    service = {
+        "image": "ghcr.io/ggml-org/llama.cpp:server",
+        "entrypoint": ["/app/llama-server", "-c", "2048"],
+        "command": f"-m /m/{tiny.name}",
+        "ports": [{"target": 8080, "published": 9000}],
+        "volumes": [{"type": "bind", "source": str(tiny.parent), "target": "/m"}],
+    }
+    found = report(f"services:\n a: {json.dumps(service)}")
+    assert (set(said(found)), found["commands"][0]["model"]) == ({"open-to-network"}, str(tiny))
+    assert found["command"].endswith("--context 2048 --port 9000")
+
+
 def test_a_prompt_may_mention_flags():
     assert said(report("llama-cli -m a.gguf -p 'What does --ctx-size do?'")) == {}
 

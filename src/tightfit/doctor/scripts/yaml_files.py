@@ -7,7 +7,7 @@ from dataclasses import replace
 import yaml
 
 from tightfit.doctor.scripts.batch import split_windows
-from tightfit.doctor.scripts.commands import in_image, invocations
+from tightfit.doctor.scripts.commands import PROGRAMS, in_image, invocations
 from tightfit.doctor.scripts.docker import describe
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
 from tightfit.doctor.scripts.sh import Sh
@@ -69,15 +69,33 @@ def _service(name: str, node: yaml.Node) -> Invocation | None:
     entry = _mapping(node)
     keys = {"environment": "--env", "volumes": "--volume", "ports": "--publish"}
     options = {flag: list(map(_interpolated, _entries(entry.get(x)))) for x, flag in keys.items()}
+    # Each may also be written out as a mapping.
+    for port in _mappings(entry.get("ports")):
+        parts = (port.get("host_ip"), port.get("published"), port.get("target"))
+        options["--publish"].append(":".join(filter(None, parts)))
+    for volume in _mappings(entry.get("volumes")):
+        options["--volume"].append(f"{volume.get('source', '')}:{volume.get('target', '')}")
     options["--network"] = [_text(entry.get("network_mode"))]
     if entry.keys() & {"gpus", "deploy", "runtime", "devices"}:
         options["--gpus"] = []
-    image, command = _text(entry.get("image")), entry.get("command")
+    image = _text(entry.get("image"))
     environment, container = describe(image, options, {})
-    words = list(map(_interpolated, _entries(command))) or _split(_interpolated(_text(command)))
+    program, words = _words(entry.get("entrypoint")), _words(entry.get("command"))
+    if program and re.search(PROGRAMS, program[0]):
+        words = program + words
     line = node.start_mark.line + 1
     found = Invocation("llama-server", (), line, environment, name, container=container)
     return in_image(found, image, words)
+
+
+def _words(node: yaml.Node | None) -> list[str]:
+    return list(map(_interpolated, _entries(node))) or _split(_interpolated(_text(node)))
+
+
+def _mappings(node: yaml.Node | None) -> Iterator[dict[str, str]]:
+    for each in node.value if isinstance(node, yaml.SequenceNode) else ():
+        if fields := _mapping(each):
+            yield {key: _interpolated(_text(value)) for key, value in fields.items()}
 
 
 def _interpolated(text: str) -> str:
