@@ -56,15 +56,16 @@ class PagerBuild(BuildHookInterface):
         relative = PAGER / f"libtightfit_pager{SUFFIX}"
         library = self.root / relative
         sources = sorted(library.parent.glob("native/*.cpp"))
-        library.unlink(missing_ok=True)  # a stale library must not outlive a failed build
         try:
             with tempfile.TemporaryDirectory() as folder:  # linkers leave other files beside it
                 built = Path(folder, library.name)
                 subprocess.run(
                     [*(own_compiler() or ZIG), *sources, *FLAGS, "-o", built], check=True
                 )
-                shutil.copy(built, library)
+                # Renamed into place, since a running engine may have the old one mapped.
+                Path(shutil.copy(built, library.with_suffix(".part"))).replace(library)
         except (OSError, subprocess.CalledProcessError) as error:
+            library.unlink(missing_ok=True)  # a stale library must not outlive a failed build
             self.app.display_warning(f"Building tightfit without its pager: {error}")
             return
         build_data["artifacts"].append(relative.as_posix())
