@@ -41,20 +41,6 @@ SYMPTOMS = (
         "Lower --cache-ram and --ctx-checkpoints. Under WSL2, raise `memory=` in .wslconfig.",
     ),
     Symptom(
-        "bad-cache-type",
-        "error",
-        r"V cache quantization requires flash_attn",
-        "A quantised V cache needs flash attention, which is off.",
-        "Give both caches f16, or q8_0 with -fa on.",
-    ),
-    Symptom(
-        "no-mtp-block",
-        "error",
-        r"MTP requested but model doesn't contain MTP layers",
-        "The command asks for MTP drafts, and the file has no MTP block.",
-        "Use a file that has one, or leave out --spec-type.",
-    ),
-    Symptom(
         "port-in-use",
         "error",
         r"couldn't bind HTTP server socket",

@@ -110,9 +110,16 @@ SIGNATURES = (
     Signature(
         "bad-cache-type",
         r"cache type \S+ with block size|quantized V cache (was requested|requires)"
-        r"|does not support different K",
+        r"|does not support different K|V cache quantization requires flash_attn",
         "This model cannot use the chosen KV cache type.",
         "Leave out -ctk, -ctv and -fa, or give both caches f16.",
+        bad_input=True,
+    ),
+    Signature(
+        "no-mtp-block",
+        r"MTP requested but model doesn't contain MTP layers",
+        "The settings ask for MTP drafts, and the file has no MTP block.",
+        "Use a file that has one, or leave out --spec-type.",
         bad_input=True,
     ),
     Signature(
