@@ -40,9 +40,7 @@ def main() -> None:
         command = [*TIGHTFIT, "tune", *model, "--time", args.time, "--json"]
         profile = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         print(f"tune took {time.monotonic() - started:.0f} s for {len(profile['trials'])} trials")
-        print(
-            {name: profile[name] for name in ("settings", "confirmed", "noise", "before", "after")}
-        )
+        print({name: profile[name] for name in ("flags", "confirmed", "noise", "before", "after")})
 
         axes = (axis.split() for axis in args.grid)
         choices = [[f"{flag} {value}" for value in values.split(",")] for flag, values in axes]

@@ -144,6 +144,32 @@ def test_a_server_that_hides_its_cache_gets_no_prefill_figure_at_depth():
     assert "prefill t/s" not in done.stdout
 
 
+def test_a_server_that_cuts_the_prompt_gets_no_figure():
+    with plain_server(context=2048) as server:
+        (row,) = results("--url", server.url, "-p", "8000", "-n", "0", "--no-warmup", status=1)
+    assert (row["prefill_tps"], "counted 2,048 prompt tokens" in row["error"]) == (None, True)
+
+
+WORD, END = {"delta": {"content": "a"}}, {"finish_reason": "length"}
+
+
+@pytest.mark.parametrize(
+    ("events", "said"),
+    [
+        ([{"choices": [WORD] * 256}, {"choices": [END]}], "sent an answer in one piece"),
+        ([{"choices": [WORD]}], "failed: The server's answer broke off"),
+        ([{"choices": [{"delta": {"content": ["a"]}}]}], "not as its API has it"),
+        ([{"choices": [END], "timings": {"prompt_n": 1, "prompt_ms": None}}], "not as its API"),
+    ],
+)
+def test_an_odd_answer_gets_a_note_and_no_speed(events, said):
+    with plain_server(
+        canned=b"".join(f"data: {json.dumps(e)}\n\n".encode() for e in events)
+    ) as odd:
+        done = tightfit("bench", "--url", odd.url, "--suite", "short", "-r", "1")
+    assert (said in done.stdout, "t/s" in done.stdout) == (True, False)
+
+
 def test_compare_gives_a_ratio_only_for_the_same_workload():
     with plain_server() as server:
         flags = ("bench", "--url", server.url, "-p", "0", "-r", "2")

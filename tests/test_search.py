@@ -114,4 +114,5 @@ def test_attention_alone_is_no_collapse_but_a_gradual_spill_is():
     spilling = [Point(d, 200 / (1 + max(min((d - 60_000) / 1000, 9), 0))) for d in depths]
     assert not has_collapsed(slowing)
     assert has_collapsed(spilling)
+    assert has_collapsed([Point(512 * step, 200 if step == 1 else 20) for step in range(1, 9)])
     assert not has_collapsed([*slowing[:9], Point(5000, 0.1), *slowing[10:]])

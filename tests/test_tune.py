@@ -18,17 +18,19 @@ from tightfit.model.model import load_model
 from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.tune import lab as lab_module
-from tightfit.tune.apply import place_of, tuned_goal
-from tightfit.tune.candidates import QUALITY, Candidates, values_of
+from tightfit.tune.apply import place_of, profile_terms, tuned_goal
+from tightfit.tune.candidates import QUALITY, Candidates, values_of, vram_left
 from tightfit.tune.journal import Journal
 from tightfit.tune.lab import Lab
 from tightfit.tune.pace import Pace
 from tightfit.tune.profile import Profile, stored_profiles
 from tightfit.tune.space import space_of
+from tightfit.tune.trial import has_collapsed
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 ROOT = Path(__file__).parents[1]
+USING = "Using the profile tuned for chat (filled to 9)."
 SMALL = ("--context", "2k", "-t", "1")
 ONLY_REPACKING = ("--spec-type", "none", "-ub", "512")
 
@@ -41,12 +43,17 @@ def surveyed(path, machine=None, **pins):
     return found, goal
 
 
-def store_profile(found, goal, settings, margin=None):
+def store_profile(found, goal, winner):
     known = facts.model_facts(found), facts.engine_facts(found), facts.machine_facts(found.machine)
-    quality = values_of(found.plan(goal).settings, QUALITY)
-    Profile(
-        "2026", place_of(found), *known, quality, settings, margin, "chat", 0, None, None, 9
-    ).save()
+    terms = profile_terms(Candidates(found, goal, found.plan(goal)), winner)
+    figures = {"mix": "chat", "noise": 0, "before": None, "after": None, "filled_to": 9}
+    Profile("2026", place_of(found), *known, **terms, **figures).save()
+
+
+def with_more_in_use(found, size):
+    (gpu,) = found.machine.gpus
+    busy = replace(gpu, vram_used=gpu.vram_used + size)
+    return replace(found, machine=replace(found.machine, gpus=(busy,)))
 
 
 def applied(found, goal):
@@ -79,7 +86,7 @@ def test_it_resumes_after_ctrl_c_fills_the_context_and_leaves_a_profile(tiny, fr
     assert all(word in done.stdout for word in ("--no-repack", "█", "Before", "After"))
     assert not list((fresh_home / "tuning").iterdir())
     ((_, profile),) = stored_profiles(pytest.fail)
-    assert profile.settings.keys() <= {"repack"}
+    assert profile.changes.keys() <= {"repack"}
     assert "(filled to 1,792)" in tightfit("run", tiny, "Hi", "-n", "1", *SMALL).stderr
     assert "Removed 1 profile." in tightfit("tune", tiny, "--forget").stderr
     assert not list(stored_profiles(pytest.fail))
@@ -94,7 +101,7 @@ def test_too_little_time_is_said_and_saves_nothing(tiny, fresh_home):
 def test_serve_uses_the_profile_through_a_restart_unless_told_not_to(tiny):
     store_profile(*surveyed(tiny, context=2048), {"ubatch": 256, "threads": 2})
     with serving(tiny, *SMALL) as server:
-        assert "Using the profile tuned for chat (filled to 9)." in server.printed
+        assert USING in server.printed
         server.engine.kill()
         eventually(lambda: server.status()["restarts"] and server.status()["state"] == "ready")
         settings = server.status()["plan"]["settings"]
@@ -128,20 +135,51 @@ def test_a_profile_follows_a_moved_model_but_not_a_changed_one_or_another_engine
         assert (settings.ubatch, "is not used" in said, cause in said) == (512, True, True)
 
 
-def test_a_placement_past_the_plan_holds_only_for_its_context_and_while_vram_is_free(hollow_35b):
-    found, goal = surveyed(hollow_35b, "p2000", context=65_536)
+@pytest.mark.parametrize(("model", "card"), [("hollow_35b", "p2000"), ("hollow_27b", "rtx5080")])
+@pytest.mark.parametrize("more", [{}, {"threads": 3, "gpu_cache": False}])
+def test_a_tuned_placement_comes_back_and_yields_to_the_desktop(model, card, more, request):
+    found, goal = surveyed(request.getfixturevalue(model), card, context=65_536)
     candidates = Candidates(found, goal, found.plan(goal))
-    fuller = {"vram_margin": 0}
-    store_profile(found, goal, candidates.pins(fuller), margin=-32 * MiB)
-    settings, _ = applied(found, goal)
-    assert settings.gpu_expert_cache > candidates.start.settings.gpu_expert_cache
-    assert settings.gpu_expert_cache == candidates.plan(fuller).settings.gpu_expert_cache
-    (gpu,) = found.machine.gpus
-    busy = replace(found.machine, gpus=(replace(gpu, vram_used=gpu.vram_used + 100 * MiB),))
-    assert "no longer free" in applied(replace(found, machine=busy), goal)[1]
-    assert "measured with --context 65536" in applied(found, Goal({"context": 32_768}))[1]
-    placed = Goal({**goal.pinned, "gpu_layers": 12})
-    assert applied(found, placed)[0] == found.plan(placed).settings
+    for rung in space_of(candidates, 512).ladder[-1::-9][:3]:
+        store_profile(found, goal, winner := {**rung.change, **more})
+        tuned = candidates.plan(winner)
+        assert applied(found, goal) == (tuned.settings, USING)
+        busy, said = with_more_in_use(found, 600 * MiB), []
+        yielding = busy.plan(tuned_goal(busy, goal, said.append))
+        if "is not used" not in said[0]:
+            assert vram_left(yielding) >= vram_left(tuned)
+            assert yielding.settings.threads == tuned.settings.threads
+            assert "less in VRAM" in said[1]
+
+
+def test_a_margin_holds_only_at_its_context_which_a_planned_one_goes_back_to(hollow_35b):
+    found, goal = surveyed(hollow_35b, "rtx5080")
+    tuned = found.plan(goal).settings
+    store_profile(found, goal, {"vram_margin": 0, "threads": 3})
+    drifted = (with_more_in_use(found, size * MiB) for size in range(-400, 400, 50))
+    flipped = next(each for each in drifted if each.plan(goal).settings.kv_k != tuned.kv_k)
+    assert applied(flipped, goal)[0].kv_k == tuned.kv_k
+    settings, said = applied(found, Goal({"context": 100_000}))
+    assert settings == found.plan(Goal({"context": 100_000, "threads": 3})).settings
+    assert f"with --context {tuned.context}" in said
+
+
+@pytest.mark.parametrize("limited", [Goal({"gpu_layers": 12}), Goal(vram=3 * GiB)])
+def test_limits_given_to_tune_do_not_outlive_it(hollow_35b, limited):
+    found, goal = surveyed(hollow_35b, "p2000")
+    store_profile(found, limited, {"threads": 3})
+    settings, said = applied(found, goal)
+    assert (settings, "measured with -" in said) == (found.plan(goal).settings, True)
+    store_profile(found, goal, {"threads": 5})
+    assert [applied(found, each)[0].threads for each in (limited, goal)] == [3, 5]
+
+
+def test_a_profile_is_dropped_when_its_ram_is_gone(hollow_35b):
+    found, goal = surveyed(hollow_35b, "gtx1060")
+    store_profile(found, goal, {"repack": True})
+    short = replace(found, machine=replace(found.machine, ram_available=8 * GiB))
+    settings, said = applied(short, goal)
+    assert (settings.paged, "no longer free" in said) == (True, True)
 
 
 def test_profiles_of_format_1_open_whole_and_a_damaged_one_is_passed_over(fresh_home):
@@ -187,7 +225,9 @@ def test_a_deep_trial_goes_on_from_the_state_of_the_last_one(model, request, fre
     assert depths == [0, *range(256, 1793, 256)]
     depths.clear()
     second = lab.trial({"repack": False}, True)
-    assert (depths, second.depth, second.curve[:-1]) == ([0, 1792], 1792, first.curve[:-1])
+    assert (depths, second.depth, len(second.curve)) == ([0, 1792], 1792, len(first.curve))
+    lab.trial(crawling := {"ubatch": 1}, False)
+    assert not has_collapsed(lab.trial(crawling, True).curve)
     with (fresh_home / "tuning/fill.state").open("r+b") as state:
         state.truncate(9999)
     depths.clear()
@@ -207,6 +247,20 @@ def test_a_crash_and_a_hang_are_failed_trials(tiny, harm, failure, monkeypatch):
     if harm == "suspend":
         monkeypatch.setattr(lab_module, "_HANG_SECONDS", -3)
     assert failure in lab_for(tiny, context=2048).trial({}, False).failure
+
+
+def test_a_deep_trial_on_a_frozen_engine_ends_at_the_deadline(tiny, monkeypatch):
+    lab, fill = lab_for(tiny, context=2048), lab_module.Fill
+    lab.trial({}, False)
+
+    def frozen(runner, pace, shallow, deadline, progress):
+        for child in psutil.Process().children():
+            if "tightfit.engine.embedded_child" in child.cmdline():
+                child.suspend()
+        return fill(runner, pace, shallow, time.monotonic() + 0.2, progress)
+
+    monkeypatch.setattr(lab_module, "Fill", frozen)
+    assert lab.trial({}, True) is None
 
 
 def test_placements_are_tried_on_a_real_second_device(dense, llama_server):

@@ -57,6 +57,9 @@ def typed(kind: Any, value: Any) -> Any:
         return {name: typed(arguments[1], each) for name, each in value.items()}
     if origin in (list, tuple) and isinstance(value, list):
         return origin(typed(arguments[0], each) for each in value)
-    if type(value) is kind or (kind is float and type(value) is int):
+    is_number = type(value) in (int, float)
+    if (type(value) is kind or (kind is float and is_number)) and not (
+        is_number and abs(value) > 2**63
+    ):
         return value
     raise TypeError(value)

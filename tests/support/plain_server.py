@@ -25,12 +25,14 @@ class Handler(QuietHandler):
         if self.server.refusal or request.keys() - known - {"temperature"}:
             error = {"error": {"message": self.server.refusal or "unknown field"}}
             return self._answer(400, json.dumps(error).encode())
-        words = request["messages"][0]["content"].split()
+        words = request["messages"][0]["content"].split()[: self.server.context]
         cached = max(sum(takewhile(bool, map(eq, words, old))) for old in self.server.prompts)
         self.server.prompts.append(words)
         self.server.cached.append(cached)
         self.send_response(200)
         self.end_headers()
+        if self.server.canned:
+            return self.wfile.write(self.server.canned)
         count = request["max_tokens"]
         for index in range(count):
             time.sleep(0.001)
@@ -45,9 +47,10 @@ class Handler(QuietHandler):
 
 
 @contextmanager
-def plain_server(models=("plain",), key=None, refusal=None, tells_cached=True):
+def plain_server(models=("plain",), key=None, refusal=None, tells_cached=True, **faults):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(models=models, key=key, refusal=refusal, tells_cached=tells_cached)
+        vars(server).update({"context": None, "canned": None, **faults})
         server.prompts, server.cached = [[]], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -39,7 +39,7 @@ def conversations(context: click.Context, folder: Path | None, as_json: bool) ->
 @folder_option
 @json_option
 def list_all(folder: Path | None, as_json: bool) -> None:
-    """The same."""
+    """List them, as without a subcommand."""
     listing = store_json(_open(folder))
     del listing["quota"]  # which each server has its own of
     click.echo(json.dumps(listing, indent=2) if as_json else "\n".join(conversation_lines(listing)))

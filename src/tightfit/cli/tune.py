@@ -11,6 +11,7 @@ from tightfit.cli.starting import listener_for, say, verbose_option
 from tightfit.report.tuning import showing_trials, summary, tuning_json
 from tightfit.runtime.survey import survey
 from tightfit.tune.apply import profiles_of
+from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.session import Terms, Tuning
 from tightfit.tune.trial import MIXES
 from tightfit.units import parse_duration
@@ -55,6 +56,7 @@ def tune(
     if forget:
         for path, _ in (profiles := profiles_of(found, say)):
             path.unlink()
+        SavedFill.forget()
         return say(f"Removed {len(profiles)} profile{'s' * (len(profiles) != 1)}.")
     terms = Terms(mix, seconds, fill, resume=not fresh)
     tuning = Tuning(found, request.goal, terms, listener_for(found.model, verbose))
@@ -67,7 +69,7 @@ def tune(
         say(f"Stopped. The same command goes on from here (trials kept: {len(tuning.journal)}).")
         raise
     if as_json:
-        click.echo(json.dumps(tuning_json(tuning, profile), indent=2))
+        click.echo(json.dumps(tuning_json(tuning, winner, profile), indent=2))
     else:
         click.echo("\n".join(summary(tuning, winner, profile)))
     return say(f"Saved the profile as {profile.save()}")

@@ -12,7 +12,7 @@ from tightfit.measure.ids import Ids
 from tightfit.measure.privacy import anonymous
 from tightfit.measure.recall import Recalled, check_recall
 from tightfit.measure.result import Result
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WARM_UP_REPETITION, Runner
 from tightfit.measure.sample import Sample
 from tightfit.measure.target import Target
 from tightfit.measure.targets import engine_target
@@ -25,7 +25,6 @@ from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
 
 _WARM_UP_PROMPT, _WARM_UP_ANSWER = 512, 16
-_WARM_UP_REPETITION = 10_000  # whose text no timed repetition has
 _UNKNOWN_CONTEXT = 8192
 
 
@@ -110,7 +109,7 @@ class Bench:
                 result, samples = replace(result, recall=found), list(asked)
             else:
                 if self.warm_up:
-                    wait(partial(runner.run, _shortened(workload), _WARM_UP_REPETITION))
+                    wait(partial(runner.run, _shortened(workload), WARM_UP_REPETITION))
                     result = replace(result, warmed_up=True)
                 for repetition in range(self.repetitions):
                     samples.append(wait(partial(runner.run, workload, repetition)))

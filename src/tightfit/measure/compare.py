@@ -76,11 +76,11 @@ def _obstacles(now: Result, before: Result) -> Iterator[str]:
 
 
 def _condition_differences(now: Result, before: Result) -> Iterator[str]:
+    if bool(now.machine) != bool(before.machine):
+        yield "one run is of a server, whose settings and machine are not known"
+        return
     for group in _CONDITIONS:
         ours, theirs = getattr(now, group), getattr(before, group)
-        if bool(ours) != bool(theirs):
-            yield f"the {group} of one run is not known"
-            continue
         for name in (name for name in ours if name in theirs):
             values = [list(v) if isinstance(v, tuple) else v for v in (ours[name], theirs[name])]
             if values[0] != values[1]:

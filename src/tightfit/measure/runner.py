@@ -1,8 +1,10 @@
 """Run one repetition of a workload, so that no cache does the work that is timed."""
 
 import secrets
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from tightfit.errors import BadInput, EngineError
@@ -12,8 +14,10 @@ from tightfit.measure.sample import Sample
 from tightfit.measure.target import Target
 from tightfit.measure.workload import PROMPTS, Workload
 
+WARM_UP_REPETITION = 10_000  # whose text no timed repetition has
 _DEPTH_SEED, _FIRST_PROMPT_SEED = 0, 1
 _CALIBRATION_CHARACTERS = 4000
+_SECTIONS_AT_ONCE = 8
 _GO_ON = "\n\nContinue this text at length."
 _TOLERATED = 0.1  # of a prompt's tokens, between those meant and those computed
 
@@ -50,11 +54,13 @@ class Runner:
         """Of about that many tokens."""
         return corpus.text(round(max(tokens, 0) * self._gauge.characters_per_token), seed)
 
-    def tokens(self, count: int, seed: int) -> list[int]:
-        characters = 6 * count + 64
-        while len(found := self.target.tokenize(corpus.text(characters, seed))) < count + 8:
-            characters *= 2
-        return found[:count]
+    def tokens(self, seed: int) -> Iterator[int]:
+        """A piece at a time, since some tokenisers take minutes over a long text."""
+        sections = corpus.sections(seed)
+        while True:
+            if not (piece := self.target.tokenize("".join(islice(sections, _SECTIONS_AT_ONCE)))):
+                raise EngineError("The server turns text into no tokens.")
+            yield from piece
 
     def _as_tokens(self, workload: Workload, repetition: int) -> Sample:
         depth, length = workload.n_depth, max(workload.n_prompt, 1)
@@ -74,8 +80,9 @@ class Runner:
                 raise BadInput(f"--corpus has {len(ids):,} ids, and {depth + length:,} are needed.")
             return ids[:depth], ids[depth : depth + length]
         if len(self._depth_tokens) < depth:
-            self._depth_tokens = self.tokens(depth, _DEPTH_SEED)
-        return self._depth_tokens[:depth], self.tokens(length, _FIRST_PROMPT_SEED + repetition)
+            self._depth_tokens = [*islice(self.tokens(_DEPTH_SEED), depth)]
+        prompt = islice(self.tokens(_FIRST_PROMPT_SEED + repetition), length)
+        return self._depth_tokens[:depth], list(prompt)
 
     def _as_chat(self, workload: Workload, repetition: int) -> Sample:
         before = ""
@@ -88,7 +95,15 @@ class Runner:
         sample, _ = self.target.chat(
             before + prompt + _GO_ON, generate, seed=repetition, ignore_eos=True
         )
-        reused = sample.cached_tokens or 0
+        reused, meant = sample.cached_tokens or 0, workload.n_depth + workload.n_prompt
+        if (
+            abs(reused + sample.prompt_tokens - meant)
+            > 2 * _TOLERATED * meant + self._gauge.framing
+        ):
+            raise EngineError(
+                f"The server counted {reused + sample.prompt_tokens:,} prompt tokens where about "
+                f"{meant:,} were sent. It may cut long prompts: give it a larger context."
+            )
         if workload.n_depth - reused > _TOLERATED * (workload.n_depth + workload.n_prompt):
             return replace(sample, prefill_seconds=0)  # how much it computed is not known, or wrong
         return sample
@@ -97,7 +112,7 @@ class Runner:
     def _gauge(self) -> _Gauge:
         text = corpus.text(_CALIBRATION_CHARACTERS, _DEPTH_SEED)
         if self.target.takes_tokens:
-            text = corpus.text(10 * len(text), _DEPTH_SEED)
+            text = corpus.text(2 * len(text), _DEPTH_SEED)
             return _Gauge(len(text) / len(self.target.tokenize(text)))
         samples = [
             self.target.chat(self._fresh_start() + each + _GO_ON, 1)[0] for each in ("", text)

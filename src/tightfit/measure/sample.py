@@ -1,5 +1,6 @@
 """What one request took."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,11 @@ class Sample:
     def of_timings(
         cls, timings: Mapping[str, Any], first_token_seconds: float, reasoning_tokens: int = 0
     ) -> "Sample":
+        if not math.isfinite(timings["prompt_ms"] + timings["predicted_ms"]):
+            raise ValueError("a time that is no number")
         return cls(
             prompt_tokens=int(timings["prompt_n"]),
-            cached_tokens=timings.get("cache_n"),
+            cached_tokens=int(timings["cache_n"]) if "cache_n" in timings else None,
             prefill_seconds=timings["prompt_ms"] / 1000,
             generated_tokens=int(timings["predicted_n"]),
             decode_seconds=timings["predicted_ms"] / 1000,

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import index
 from typing import Any
 
 import httpx
 
 from tightfit.errors import EngineError, TightfitError
+from tightfit.measure.answer import ChatAnswer
 from tightfit.measure.sample import Sample
 from tightfit.runtime.events import EventSplitter
 
 Json = dict[str, Any]
 _QUICK_SECONDS = 30
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, httpx.DecodingError)
 
 
 class Refused(EngineError):
@@ -24,6 +27,10 @@ class Refused(EngineError):
         said = error.get("message", error) if isinstance(error, dict) else error
         super().__init__(f"The server refused the request ({status}): {str(said)[:300]}")
         self.status = status
+
+
+class Garbled(EngineError):
+    pass
 
 
 @dataclass
@@ -39,24 +46,26 @@ class Target:
     @cached_property
     def takes_tokens(self) -> bool:
         """llama.cpp's own routes do, which makes a prompt's length exact."""
-        with self._asking(), suppress(ValueError, KeyError, TypeError):
-            if self.http.get("/props", timeout=_QUICK_SECONDS).is_success:
-                return all(type(token) is int for token in self.tokenize("a"))
+        with suppress(Garbled), self._asking():
+            return self.http.get("/props", timeout=_QUICK_SECONDS).is_success and bool(
+                self.tokenize("a")
+            )
         return False
 
     def tokenize(self, text: str) -> list[int]:
         with self._asking():
             request = {"model": self.model, "content": text}
-            return list(self.http.post("/tokenize", json=request).json()["tokens"])
+            return list(map(index, self.http.post("/tokenize", json=request).json()["tokens"]))
 
     def complete(self, prompt: list[int], generate: int, seed: int, reuse: bool) -> Sample:
         request = {"prompt": prompt, "n_predict": generate, "seed": seed, "cache_prompt": reuse}
         started, first, timings = time.perf_counter(), None, None
-        for event in self._stream("/completion", request | {"ignore_eos": True}):
-            first, timings = first or time.perf_counter(), event.get("timings", timings)
-        if not (first and timings):
-            raise EngineError("The server's answer broke off before its timings.")
-        return Sample.of_timings(timings, first - started)
+        with self._asking():
+            for event in self._stream("/completion", request | {"ignore_eos": True}):
+                first, timings = first or time.perf_counter(), event.get("timings", timings)
+            if not (first and timings):
+                raise EngineError("The server's answer broke off before its timings.")
+            return Sample.of_timings(timings, first - started)
 
     def chat(self, text: str, generate: int, **extras: Any) -> tuple[Sample, str]:
         """`extras` are fields beyond OpenAI's. A server that refuses them is asked without."""
@@ -73,39 +82,17 @@ class Target:
         return self._chat(request)
 
     def _chat(self, request: Json) -> tuple[Sample, str]:
-        started, times, content, thoughts = time.perf_counter(), [], "", 0
-        usage: Json = {}
-        timings: Mapping[str, Any] = {}
-        for event in self._stream("/v1/chat/completions", request):
-            usage, timings = event.get("usage") or usage, event.get("timings") or timings
-            for delta in (choice.get("delta") or {} for choice in event.get("choices") or ()):
-                thinks = bool(delta.get("reasoning_content") or delta.get("reasoning"))
-                content, thoughts = content + (delta.get("content") or ""), thoughts + thinks
-                if thinks or delta.get("content"):
-                    times.append(time.perf_counter())
-        waited = (times or [time.perf_counter()])[0] - started
-        thoughts = (usage.get("completion_tokens_details") or {}).get(
-            "reasoning_tokens"
-        ) or thoughts
-        if timings := self.logged_timings() if self.logged_timings else timings:
-            return Sample.of_timings(timings, waited, thoughts), content
-        if not (times or usage):
-            raise EngineError("The server streamed no answer. It has to speak OpenAI's chat API.")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return Sample(
-            prompt_tokens=(usage.get("prompt_tokens") or 0) - (cached or 0),
-            cached_tokens=cached,
-            prefill_seconds=waited,
-            generated_tokens=usage.get("completion_tokens") or len(times),
-            decode_seconds=times[-1] - times[0] if times else 0,
-            first_token_seconds=waited,
-            reasoning_tokens=thoughts,
-            clock="client",
-        ), content
+        answer = ChatAnswer()
+        with self._asking():
+            for event in self._stream("/v1/chat/completions", request):
+                answer.take(event)
+            return answer.sample(
+                self.logged_timings() if self.logged_timings else None
+            ), answer.content
 
     def _stream(self, route: str, request: Json) -> Iterator[Json]:
         request = {"model": self.model, "stream": True, **request}
-        with self._asking(), self.http.stream("POST", route, json=request) as response:
+        with self.http.stream("POST", route, json=request) as response:
             if not response.is_success:
                 raise Refused(response.status_code, _json_or_text(response.read()))
             splitter = EventSplitter()
@@ -121,6 +108,10 @@ class Target:
             yield
         except httpx.TransportError as error:
             raise self.lost(error) from error
+        except _MISSHAPEN as error:
+            raise Garbled(
+                f"The server's answer is not as its API has it: {error!r:.200}"
+            ) from error
 
 
 def _json_or_text(body: bytes) -> Any:

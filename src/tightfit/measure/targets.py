@@ -41,7 +41,7 @@ def url_target(url: str, key: str | None, model: str | None) -> Iterator[tuple[T
     if key and not (key.isascii() and key.isprintable()):
         raise BadInput("--api-key has characters that HTTP cannot carry. Check the key.")
 
-    def lost(error: httpx.TransportError) -> EngineError:
+    def lost(error: httpx.RequestError) -> EngineError:
         return EngineError(f"No answer from {base}: {error}. Check that the server is running.")
 
     with httpx.Client(
@@ -52,7 +52,7 @@ def url_target(url: str, key: str | None, model: str | None) -> Iterator[tuple[T
     ) as http:
         try:
             listing, props = (http.get(path, timeout=30) for path in ("/v1/models", "/props"))
-        except httpx.TransportError as error:
+        except httpx.RequestError as error:
             raise lost(error) from error
         if listing.status_code in (401, 403):
             raise BadInput(f"{base} wants another key. Give it to --api-key.")
@@ -60,7 +60,9 @@ def url_target(url: str, key: str | None, model: str | None) -> Iterator[tuple[T
             raise EngineError(f"{base} is still loading. Try again when it is ready.")
         context = _field(props, "default_generation_settings", "n_ctx")
         build = _field(props, "build_info")
-        target = Target(http, model or _only_model(listing), lost, context or None)
+        target = Target(
+            http, model or _only_model(listing), lost, context if type(context) is int else None
+        )
         yield target, anonymous(f"llama.cpp {build}") if build else "an OpenAI-compatible server"
 
 

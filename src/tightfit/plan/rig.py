@@ -11,7 +11,7 @@ from tightfit.units import GiB, MiB
 
 # Left free for the desktop's ups and downs and the allocator's luck. Windows does not fail when
 # a card is overfull: it spills into RAM, and prompts take ten times as long.
-VRAM_MARGIN = 256 * MiB
+_VRAM_MARGIN = 256 * MiB
 # With less than this, a second card holds little but its driver and buffers.
 _LEAST_USEFUL = 512 * MiB
 
@@ -41,7 +41,7 @@ def ram_capacity(machine: Machine, goal: Goal) -> int:
 
 def vram_capacities(machine: Machine, goal: Goal) -> tuple[int, ...]:
     """The ceiling is for all cards together. It goes to as few as it can, the freest first."""
-    margin = VRAM_MARGIN if goal.vram_margin is None else goal.vram_margin
+    margin = _VRAM_MARGIN if goal.vram_margin is None else goal.vram_margin
     sizes = [max(gpu.vram - gpu.vram_used - margin, 0) for gpu in machine.gpus]
     local = [index for index, gpu in enumerate(machine.gpus) if not gpu.remote]
     left = sum(sizes) if goal.vram is None else goal.vram

@@ -42,7 +42,7 @@ def by_depth(results: Sequence[Result]) -> Iterator[Lines]:
         lines = _groups(timed, lambda each: (each.variant, replace(each.workload, n_depth=0)))
         if not (drawn := [result for line in lines for result in line]):
             continue
-        deepest, ticks = max(result.n_depth for result in drawn) or 1, _ticks(_top(drawn, figure))
+        deepest, ticks = max(1, *(result.n_depth for result in drawn)), _ticks(_top(drawn, figure))
         series = {
             f"{line[0].variant} {replace(line[0].workload, n_depth=0).label}".strip(): [
                 replace(_mark(each, figure, ticks[-1], ""), place=100 * each.n_depth / deepest)
@@ -93,7 +93,7 @@ def _bars(
 
 
 def _figures(result: Result, figure: str) -> tuple[float, float]:
-    return getattr(result, figure) or 0, getattr(result, f"{figure}_spread") or 0
+    return abs(getattr(result, figure) or 0), abs(getattr(result, f"{figure}_spread") or 0)
 
 
 def _top(results: Sequence[Result], figure: str) -> float:

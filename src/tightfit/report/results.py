@@ -32,6 +32,8 @@ def remark(result: Result) -> str:
         missed = [f"{fact.position:.0%}" for fact in result.recall if not fact.found]
         count = f"{len(result.recall) - len(missed)} of {len(result.recall)} facts recalled"
         return f"failed: {count}; missed at {', '.join(missed)}" if missed else f"passed: {count}"
+    if any(each.generated_tokens > 1 and not each.decode_seconds for each in result.samples):
+        return "no speeds: the server sent an answer in one piece"
     if result.n_prompt and result.prefill_tps is None:
         return "no prefill figure: the server did not show that it reused the depth"
     shortest = min((sample.generated_tokens for sample in result.samples), default=0)
@@ -86,7 +88,8 @@ def conditions(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
     yield "Model", _listed(model.get("name"), _bytes(model.get("size")), digest)
     yield "Engine", _listed(engine.get("version"), engine.get("backend"))
     if machine:
-        gpus = [gpu for gpu in machine.get("gpus") or () if isinstance(gpu, dict)]
+        listed = machine.get("gpus")
+        gpus = [gpu for gpu in listed if isinstance(gpu, dict)] if isinstance(listed, list) else []
         cards = (f"{gpu.get('name')} with {_bytes(gpu.get('vram'))}" for gpu in gpus)
         cpu = f"{machine.get('cpu')} ({machine.get('cores')} cores)"
         yield (

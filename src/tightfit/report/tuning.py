@@ -160,12 +160,16 @@ def _chart(tuning: Tuning, winner: Winner) -> Iterator[str]:
     yield from (line(*each) for each in trials if each not in placed)
 
 
-def tuning_json(tuning: Tuning, profile: Profile) -> dict[str, Any]:
+def tuning_json(tuning: Tuning, winner: Winner, profile: Profile) -> dict[str, Any]:
     trials = [
         {"stage": trial.stage, "changes": changes(tuning, trial.candidate), "deep": trial.deep}
         | asdict(trial.outcome)
         | {"failure": trial.fault}
         for trial in tuning.ledger.trials
     ]
-    pace = asdict(tuning.lab.pace)
-    return {**asdict(profile), "confirmed": profile.confirmed, "pace": pace, "trials": trials}
+    return asdict(profile) | {
+        "flags": changes(tuning, winner.candidate) if winner.candidate else "",
+        "confirmed": profile.confirmed,
+        "pace": asdict(tuning.lab.pace),
+        "trials": trials,
+    }

@@ -37,6 +37,17 @@ def with_quality_of(settings: Settings, goal: Goal, more: dict[str, Any]) -> Goa
     return replace(goal, pinned=pinned, total_context=None)
 
 
+def vram_used(plan: Plan) -> int:
+    return sum(tier.used for tier in plan.budget.gpus)
+
+
+def vram_left(plan: Plan) -> int:
+    """On the fullest card, whatever --vram says."""
+    tiers = list(zip(plan.machine.gpus, plan.budget.gpus, strict=True))
+    in_use = [(gpu, tier) for gpu, tier in tiers if tier.used] or tiers
+    return min(gpu.vram - gpu.vram_used - tier.used for gpu, tier in in_use)
+
+
 class Candidates:
     def __init__(self, survey: Survey, goal: Goal, start: Plan) -> None:
         self.survey, self.goal, self.start = survey, goal, start
@@ -66,6 +77,11 @@ class Candidates:
             pins |= values_of(plan.settings, PLACEMENT)
         return self._held | pins
 
+    def vram_left(self, candidate: Candidate) -> int:
+        """The margin that gives this placement again, whether or not a load corrects its sizes."""
+        plans = self.plan(candidate), self.survey.plan(self.exact_goal(candidate))
+        return min(vram_left(plan) for plan in plans if plan)
+
     def exact_goal(self, candidate: Candidate) -> Goal:
         """Whether it fits the card is for the trial to show. --vram still holds."""
         goal = with_quality_of(self.start.settings, self.goal, self.pins(candidate))
@@ -87,6 +103,6 @@ class Candidates:
         elif GPU_CACHE in candidate:
             pins["gpu_expert_cache"] = 0
         plan = planned()
-        if share := candidate.get(POOL_SHARE):
+        if (share := candidate.get(POOL_SHARE)) and plan.settings.paged:
             return planned(expert_cache=int(plan.settings.expert_cache * share) // MiB * MiB)
         return plan

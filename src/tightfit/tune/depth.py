@@ -2,22 +2,35 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
+from typing import TypeVar
 
 from tightfit.measure.runner import Runner
 from tightfit.measure.sample import Sample
 from tightfit.measure.waiting import Overdue, watched
 from tightfit.measure.workload import Workload
-from tightfit.tune.pace import Pace
+from tightfit.tune.pace import Pace, warm_up
 from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.trial import Outcome, Point, has_collapsed
 
-_SEED = 2000
+T = TypeVar("T")
 LEFT_FREE = 256  # at the end of the context, for the last answer
+_SEED = 2000
 _HANG_FACTOR, _HANG_SECONDS = 15, 30
+_STATE_SECONDS = 30  # to save or restore one
 _SECONDS_BETWEEN_SAVES = 120
 _SLOWER_AT_DEPTH = 3
+
+
+class NotReused(Exception):
+    """Older builds claim to restore a state and then compute it, so begin again on a new engine."""
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 @dataclass
@@ -27,94 +40,85 @@ class Fill:
     shallow: Outcome  # whose speeds say how long things take
     deadline: float
     progress: Callable[[int], None]
+    _curve: list[Point] = field(default_factory=list)
+    _tokens: list[int] = field(default_factory=list)
 
-    def run(self, saved: SavedFill | None) -> Outcome | None:
-        """None if there was no time to go any deeper than a trial does."""
-        target = (self.runner.target.context or 0) - LEFT_FREE
-        if not self.runner.target.takes_tokens:
-            return self._at_once(target)
-        tokens = self.runner.tokens(max(target, 1), _SEED)
-        self.runner.run(Workload(32, 4), 0)
-        if saved and (curve := saved.restore()):
-            restored = len(curve)
-            try:
-                return self._in_steps(tokens, curve, saved)
-            except Overdue:
-                if len(curve) > restored:
-                    raise
-                saved.forget()  # older builds claim to restore a state, and then compute it again
+    def __post_init__(self) -> None:
+        self._end = (self.runner.target.context or 0) - LEFT_FREE
+        self._source = self.runner.tokens(_SEED)
+        self._answering = self.pace.answer / self.shallow.decode_tps
+
+    def in_steps(self, saved: SavedFill) -> Outcome | None:
+        """None if there was no time for a step: a saved state proves nothing of these settings."""
+        restored, decode = 0, None
+        try:
+            self._wait(partial(warm_up, self.runner), self._answering)
+            self._curve = self._wait(
+                partial(saved.restore, self.shallow.prefill_tps), _STATE_SECONDS
+            )
+            restored = len(self._curve)
+            self._take_steps(saved)
+            if len(self._curve) > restored and not has_collapsed(self._curve):
+                answer = partial(self._read_to, self._curve[-1].depth + 1, self.pace.answer)
+                decode = self._wait(answer, _SLOWER_AT_DEPTH * self._answering).decode_tps
+        except _OutOfTime:
+            pass
+        except Overdue:
+            if restored and len(self._curve) == restored:
+                saved.forget()
                 raise NotReused from None
-        return self._in_steps(tokens, [], saved)
+            raise
+        if len(self._curve) == restored:
+            return None
+        last = self._curve[-1]
+        return Outcome(last.prefill_tps, decode or 0, depth=last.depth, curve=tuple(self._curve))
 
-    def _in_steps(
-        self, tokens: list[int], curve: list[Point], saved: SavedFill | None
-    ) -> Outcome | None:
-        step, depth = self.pace.prompt, curve[-1].depth if curve else 0
-        known, answering = len(curve), self.pace.answer / self.shallow.decode_tps
-        due = time.monotonic() + _SECONDS_BETWEEN_SAVES
-        while depth < len(tokens):
+    def at_once(self) -> Outcome | None:
+        """For an engine that takes only chat, and whose lengths are therefore not exact."""
+        speed = self.shallow.prefill_tps / _SLOWER_AT_DEPTH
+        length = int(min(0.95 * self._end, (self.deadline - time.monotonic()) * speed))
+        with suppress(_OutOfTime):
+            if length > self.pace.prompt:
+                work = partial(self.runner.run, Workload(length, self.pace.answer), 0)
+                sample = self._wait(work, length / speed)
+                depth = sample.prompt_tokens + (sample.cached_tokens or 0)
+                return Outcome(sample.prefill_tps or 0, sample.decode_tps or 0, depth=depth)
+        return None
+
+    def _take_steps(self, saved: SavedFill) -> None:
+        curve, step = self._curve, self.pace.prompt
+        depth, due = curve[-1].depth if curve else 0, time.monotonic() + _SECONDS_BETWEEN_SAVES
+        while depth < self._end:
             seconds = step / (curve[-1].prefill_tps if curve else self.shallow.prefill_tps)
-            is_last = time.monotonic() + 2.5 * (seconds + answering) > self.deadline
-            if time.monotonic() + seconds + answering > self.deadline:
-                break
+            steps_left = (self.deadline - time.monotonic()) / (seconds + self._answering)
+            if steps_left < 1:
+                return
             # The last step is a whole one too, since a short prompt is slower.
-            depth = depth + step if depth + 2 * step <= len(tokens) else len(tokens)
-            if not (sample := self._ask(tokens[:depth], 0, seconds)):
-                return self._outcome(curve, known, None)
-            curve.append(Point(depth, sample.prefill_tps or 0))
+            depth = depth + step if depth + 2 * step <= self._end else self._end
+            speed = self._wait(partial(self._read_to, depth, 0), seconds).prefill_tps
+            curve.append(Point(depth, speed or self.shallow.prefill_tps))
             self.progress(depth)
             if has_collapsed(curve):
                 if has_collapsed(curve[:-1]):  # once may be another program's doing
-                    return self._outcome(curve, known, None)
+                    return
                 continue
-            before_the_end = len(tokens) - depth < 2 * step
-            if (
-                saved
-                and depth < len(tokens)
-                and (is_last or before_the_end or time.monotonic() > due)
-            ):
-                watched(partial(saved.save, list(curve)), self.deadline + _HANG_SECONDS)
+            ends_soon = steps_left < 3 or self._end - depth < 2 * step
+            if depth < self._end and (ends_soon or time.monotonic() > due):
+                self._wait(partial(saved.save, [*curve], self.shallow.prefill_tps), _STATE_SECONDS)
                 due = time.monotonic() + _SECONDS_BETWEEN_SAVES
-            if is_last:
-                break
-        if len(curve) == known:
-            return None
-        answer = self._ask([*tokens[:depth], tokens[0]], self.pace.answer, answering)
-        return self._outcome(curve, known, answer)
+            if steps_left < 3:
+                return
 
-    def _ask(self, prompt: list[int], generate: int, expected_seconds: float) -> Sample | None:
-        """None if the time ran out before it could be called a hang."""
+    def _read_to(self, depth: int, generate: int) -> Sample:
+        self._tokens += islice(self._source, depth - len(self._tokens))
+        return self.runner.target.complete(self._tokens, generate, 0, reuse=True)
+
+    def _wait(self, work: Callable[[], T], expected_seconds: float) -> T:
+        """Raises Overdue for a hang."""
         patience = time.monotonic() + _HANG_FACTOR * expected_seconds + _HANG_SECONDS
-        work = partial(self.runner.target.complete, prompt, generate, 0, reuse=True)
         try:
             return watched(work, min(patience, self.deadline))
         except Overdue:
             if patience < self.deadline:
                 raise
-            return None
-
-    @staticmethod
-    def _outcome(curve: list[Point], known: int, answer: Sample | None) -> Outcome | None:
-        if len(curve) == known:  # a saved state's depth proves nothing about these settings
-            return None
-        decode = (answer and answer.decode_tps) or 0
-        return Outcome(curve[-1].prefill_tps, decode, depth=curve[-1].depth, curve=tuple(curve))
-
-    def _at_once(self, target: int) -> Outcome | None:
-        """For an engine that takes only chat, and whose lengths are therefore not exact."""
-        seconds = (self.deadline - time.monotonic()) / _SLOWER_AT_DEPTH
-        length = int(min(0.95 * target, seconds * self.shallow.prefill_tps))
-        if length <= self.pace.prompt:
-            return None
-        try:
-            sample = watched(
-                partial(self.runner.run, Workload(length, self.pace.answer), 0), self.deadline
-            )
-        except Overdue:
-            return None
-        depth = sample.prompt_tokens + (sample.cached_tokens or 0)
-        return Outcome(sample.prefill_tps or 0, sample.decode_tps or 0, depth=depth)
-
-
-class NotReused(Exception):
-    """The engine is still busy with that, so the fill has to begin again on a new one."""
+            raise _OutOfTime from None

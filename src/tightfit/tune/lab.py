@@ -32,7 +32,8 @@ class Lab:
         """`expected` is a first guess at a trial's seconds."""
         self._candidates, self._journal, self._fill = candidates, journal, fill
         self.deadline, self.pace = deadline, journal.pace or Pace()
-        self._seconds, self._sound = [expected], list[Outcome]()
+        self._seconds, self._shallow = [expected], dict[str, Outcome]()
+        self._usual: Outcome | None = None
         self.on_start: Callable[[Candidate, int | None], None] = lambda candidate, depth: None
 
     def trials_left(self) -> float:
@@ -48,7 +49,8 @@ class Lab:
             if outcome and (not deep or outcome.failure or has_collapsed(outcome.curve)):
                 self._journal.add(key, outcome)  # a sound fill goes on from its saved state
         if outcome and not (deep or outcome.failure):
-            self._sound.append(outcome)
+            self._shallow[key] = outcome
+            self._usual = self._usual or outcome
         return outcome
 
     def _key(self, candidate: Candidate, deep: bool) -> str:
@@ -60,7 +62,8 @@ class Lab:
 
     def _run(self, candidate: Candidate, deep: bool) -> Outcome | None:
         started, deadline = time.monotonic(), math.inf if deep and self._fill else self.deadline
-        patience = started + _HANG_FACTOR * median(self._seconds) + _HANG_SECONDS
+        expected = median(self._seconds) * self._slowdown(candidate)
+        patience = started + _HANG_FACTOR * expected + _HANG_SECONDS
         limit, vram_before = min(patience, deadline), vram_in_use()
         try:
             running = self._launch(candidate, deep, limit)
@@ -77,6 +80,11 @@ class Lab:
             return Outcome(failure=re.split(r"\n| It said:| The end of", str(error))[0])
         self._seconds.append(time.monotonic() - started)
         return replace(outcome, vram_used=usage.peak_vram)
+
+    def _slowdown(self, candidate: Candidate) -> float:
+        """An emptier placement is slow without hanging."""
+        plan, usual = self._candidates.plan(candidate), self._candidates.start.speed
+        return max(usual.at_start / plan.speed.at_start, 1) if plan and plan.speed and usual else 1
 
     def _launch(self, candidate: Candidate, deep: bool, limit: float) -> Running:
         goal, survey = self._candidates.exact_goal(candidate), self._candidates.survey
@@ -101,8 +109,10 @@ class Lab:
     ) -> Outcome | None:
         if self._candidates.places:  # an overflow at the very end leaves time for one retreat
             deadline -= median(self._seconds) if self.trials_left() > 2 else 0
-        speeds = [(each.prefill_tps, each.decode_tps) for each in self._sound]
-        usual = Outcome(*(median(column) for column in zip(*speeds, strict=True)))
-        saved = SavedFill(running, runner.target.http) if runner.target.takes_tokens else None
-        fill = Fill(runner, self.pace, usual, deadline, partial(self.on_start, candidate))
-        return fill.run(saved)
+        # A retreat has had no trial of its own. The last deep one's settings are the nearest.
+        self._usual = self._shallow.get(self._key(candidate, False), self._usual)
+        assert self._usual
+        fill = Fill(runner, self.pace, self._usual, deadline, partial(self.on_start, candidate))
+        if running.plan.family == "llama.cpp":
+            return fill.in_steps(SavedFill(running, runner.target.http))
+        return fill.at_once()

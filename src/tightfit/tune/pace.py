@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from statistics import fmean, harmonic_mean, stdev
 
 from tightfit.errors import EngineError
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WARM_UP_REPETITION, Runner
 from tightfit.measure.workload import PROMPTS, Workload
 from tightfit.tune.trial import Mix, Outcome
 
 TRIALS_AIMED_AT = 24
-_WARM_UP, _WARM_UP_REPETITION = Workload(32, 4), 10_000
 _PROMPT_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
 _SHORTEST_ANSWER, _LONGEST_ANSWER = 12, 128
 
@@ -23,11 +22,15 @@ class Pace:
     answer: int = 32
 
 
+def warm_up(runner: Runner) -> None:
+    runner.run(Workload(32, 4), WARM_UP_REPETITION)
+
+
 def choose_pace(runner: Runner, mix: Mix, trial_seconds: float) -> Pace:
     """About half of a trial goes to its prompt, and half to its answers."""
     room = (runner.target.context or 0) // 2
     sizes = [size for size in _PROMPT_SIZES if size <= min(mix.prompt, room)] or [max(room, 1)]
-    runner.run(_WARM_UP, _WARM_UP_REPETITION)
+    warm_up(runner)
     for size in sizes[::2]:  # a GPU shows its speed only on a long prompt
         started = time.monotonic()
         sample = runner.run(Workload(size, _SHORTEST_ANSWER), 0)
@@ -43,7 +46,7 @@ def choose_pace(runner: Runner, mix: Mix, trial_seconds: float) -> Pace:
 
 def measure(runner: Runner, pace: Pace) -> Outcome:
     """Every trial has the same text and seeds."""
-    runner.run(_WARM_UP, _WARM_UP_REPETITION)
+    warm_up(runner)
     prefill = runner.run(Workload(pace.prompt, 0), 0).prefill_tps
     answers = [runner.run(Workload(0, pace.answer, 0, name), 0) for name in PROMPTS]
     if not (speeds := [sample.decode_tps for sample in answers if sample.decode_tps]):

@@ -30,9 +30,11 @@ class Profile:
     model: Facts
     engine: Facts
     machine: Facts
-    quality: dict[str, Any]  # what it was tuned with, and never sets
-    settings: dict[str, Any]  # none where the plan's were the best
-    vram_margin: int | None  # where it fills the card beyond the planner's own margin
+    limits: dict[str, Any]  # the ceilings and placement flags that it was tuned under
+    quality: dict[str, Any]  # the settings that it never changes
+    context_given: bool
+    changes: dict[str, Any]  # the winning candidate; none where the plan was the best
+    planned_vram: int
     mix: str
     noise: float
     before: Figures | None  # None if the plan's settings failed
@@ -44,8 +46,10 @@ class Profile:
         return f"filled to {self.filled_to:,}" if self.filled_to else "started"
 
     def save(self) -> Path:
-        """It replaces the one for the same model, engine, machine and quality."""
-        subject = json.dumps([self.path, self.engine, self.machine, self.quality], sort_keys=True)
+        """It replaces the one for the same model, engine, machine, limits and quality."""
+        subject = json.dumps(
+            [self.path, self.engine, self.machine, self.limits, self.quality], sort_keys=True
+        )
         path = _folder() / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json"
         write_json(path, {"format": FORMAT, **asdict(self)})
         return path

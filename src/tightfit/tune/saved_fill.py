@@ -36,23 +36,25 @@ class SavedFill:
         subject = model_fingerprint(survey), origin, settings.context, corpus.NAME
         self._subject, self._stash = repr(subject), _stash()
 
-    def restore(self) -> list[Point]:
-        """The prompt speeds that led there; none without a sound state."""
+    def restore(self, shallow_tps: float) -> list[Point]:
+        """The prompt speeds that led there, as these settings would have had them; or none."""
         with suppress(OSError, KeyError, TypeError):
             stored = self._stash.read()
             if stored["subject"] == self._subject and stored["checksum"] == checksum(self._path):
-                curve: list[Point] = typed(list[Point], stored["curve"])
+                shares = typed(list[Point], stored["curve"])
+                curve = [Point(each.depth, each.prefill_tps * shallow_tps) for each in shares]
                 self._ask("erase")  # the draft model's cache too
                 return curve if self._ask("restore") else []
         return []
 
-    def save(self, curve: list[Point]) -> None:
+    def save(self, curve: list[Point], shallow_tps: float) -> None:
         shape, settings = shape_of(self._running.model), self._running.plan.settings
         with suppress(OSError):
             self.forget()
             room = shutil.disk_usage(self._path.parent).free
             if room > 2 * state_size(shape, settings, curve[-1].depth) and self._ask("save"):
-                digest, points = checksum(self._path), [asdict(point) for point in curve]
+                digest = checksum(self._path)
+                points = [asdict(Point(p.depth, p.prefill_tps / shallow_tps)) for p in curve]
                 self._stash.write({"subject": self._subject, "checksum": digest, "curve": points})
 
     @staticmethod

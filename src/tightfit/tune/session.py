@@ -13,11 +13,10 @@ from tightfit.measure import facts
 from tightfit.measure.runner import Runner
 from tightfit.measure.targets import engine_target
 from tightfit.measure.waiting import watched
-from tightfit.plan.rig import VRAM_MARGIN
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
-from tightfit.tune.apply import place_of
+from tightfit.tune.apply import place_of, profile_terms
 from tightfit.tune.candidates import QUALITY, Candidates, values_of
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal
@@ -29,11 +28,10 @@ from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.search import Winner, search
 from tightfit.tune.space import space_of
 from tightfit.tune.trial import MIXES, Candidate, Outcome
-from tightfit.units import MiB, format_duration
+from tightfit.units import format_duration
 
 _SECONDS_TO_FINISH = 2
 _LONGEST_TRIAL = 60
-_DESKTOP_SWING = 32 * MiB
 _FULL = 0.9  # through a chat template, the end cannot be hit exactly
 
 
@@ -57,23 +55,25 @@ class Tuning:
         loading = time.monotonic() - started
         share = min(seconds / TRIALS_AIMED_AT, _LONGEST_TRIAL)
         with engine_target(running) as target:
-            survey, plan = running.survey, running.plan
+            survey, goal = running.survey, replace(goal, ceilings=running.ceilings)
+            plan = survey.plan(goal)  # with the buffers that this load has shown
+            plan = plan if plan.fits and plan.family == "llama.cpp" else running.plan
             self._facts = (
                 facts.model_facts(survey),
                 facts.engine_facts(survey),
                 facts.machine_facts(survey.machine),
             )
-            self._quality = values_of(plan.settings, QUALITY)
             asked = sorted(goal.pinned.items()), goal.ram, goal.vram, goal.pager
-            self.journal = Journal((self._facts, self._quality, asked, mix))
+            self.journal = Journal((self._facts, values_of(plan.settings, QUALITY), asked, mix))
             if not terms.resume:
                 self.journal.clear()
+                SavedFill.forget()
             if not self.journal.pace:
                 self.journal.pace = Pace()
                 with suppress(EngineError):  # the first trial will fail too, and say how
                     work = partial(choose_pace, Runner(target), MIXES[mix], share)
                     self.journal.pace = watched(work, started + loading + seconds / 3)
-        self.candidates = Candidates(survey, replace(goal, ceilings=running.ceilings), plan)
+        self.candidates = Candidates(survey, goal, plan)
         expected = max(loading + share, time.monotonic() - started)
         self.lab = Lab(self.candidates, self.journal, self.deadline, expected, terms.fill)
         self.space = space_of(self.candidates, self.lab.pace.prompt)
@@ -90,9 +90,7 @@ class Tuning:
             datetime.now(UTC).isoformat(timespec="milliseconds"),
             place_of(self.candidates.survey),
             *self._facts,
-            quality=self._quality,
-            settings=self._settings(winner.candidate),
-            vram_margin=self._margin(winner.candidate),
+            **profile_terms(self.candidates, winner.candidate),
             mix=self._terms.mix,
             noise=self.ledger.noise,
             before=self._figures(self.space.start.change),
@@ -103,24 +101,6 @@ class Tuning:
     def is_full(self, depth: int) -> bool:
         context = self.candidates.start.settings.context
         return depth >= min(_FULL * context, context - LEFT_FREE)
-
-    def _settings(self, candidate: Candidate) -> dict[str, object]:
-        if not candidate:
-            return {}
-        pins, start = self.candidates.pins(candidate), self.candidates.start
-        if start.machine.gpus:  # where each of them bears on what the card holds
-            return pins
-        return {name: pins[name] for name in pins if pins[name] != getattr(start.settings, name)}
-
-    def _margin(self, candidate: Candidate) -> int | None:
-        """What it left free by the planner's reckoning, if that is less than the planner would."""
-        if not self.candidates.places:
-            return None
-        plan = self.candidates.survey.plan(self.candidates.exact_goal(candidate))
-        tiers = zip(plan.machine.gpus, plan.budget.gpus, strict=True)
-        left = (gpu.vram - gpu.vram_used - tier.used for gpu, tier in tiers if tier.used)
-        margin = min(left, default=2 * VRAM_MARGIN) - _DESKTOP_SWING
-        return margin if margin < VRAM_MARGIN else None
 
     def _figures(self, candidate: Candidate) -> Figures | None:
         if not self.ledger.works(candidate):
@@ -136,6 +116,7 @@ class Tuning:
         if not faults or self.lab.trials_left() < 1:
             return self._too_short()
         self.journal.clear()
+        SavedFill.forget()
         return EngineError(
             f"No settings held, so no profile was saved. The last failure: {faults[-1]}\n"
             "Close other programs, or give a smaller --context."

@@ -8,7 +8,7 @@ import psutil
 from tightfit.model.shape import shape_of
 from tightfit.plan.plan import Plan
 from tightfit.plan.wishes import pinned_names
-from tightfit.tune.candidates import GPU_CACHE, MARGIN, POOL_SHARE, Candidates
+from tightfit.tune.candidates import GPU_CACHE, MARGIN, POOL_SHARE, Candidates, vram_left, vram_used
 from tightfit.tune.trial import Axis, Candidate, Rung, Space
 from tightfit.units import MiB
 
@@ -44,7 +44,7 @@ def space_of(candidates: Candidates, prompt_tokens: int) -> Space:
 
 def _rung(change: Candidate, plan: Plan) -> Rung:
     seconds = 1 / plan.speed.at_start if plan.speed else 1
-    return Rung(change, sum(tier.used for tier in plan.budget.gpus), seconds)
+    return Rung(change, vram_used(plan), seconds)
 
 
 def _ladder(candidates: Candidates, start: Rung, capacity: int) -> list[Rung]:
@@ -52,13 +52,10 @@ def _ladder(candidates: Candidates, start: Rung, capacity: int) -> list[Rung]:
     gpus = candidates.start.machine.gpus
     step = max(int(_FINEST_STEP * capacity) // len(gpus), 16 * MiB)
     rungs, margin = {}, -int(_BEYOND_THE_PLAN * min(gpu.vram for gpu in gpus))
-    while (plan := candidates.plan({MARGIN: margin})) and any(t.used for t in plan.budget.gpus):
+    while (plan := candidates.plan({MARGIN: margin})) and vram_used(plan):
         rung = _rung({MARGIN: margin}, plan)
         rungs[rung.vram] = rung
-        # What is left on the card, whatever --vram says.
-        tiers = zip(gpus, plan.budget.gpus, strict=True)
-        left = min(gpu.vram - gpu.vram_used - tier.used for gpu, tier in tiers if tier.used)
-        margin = max(margin + step, left + 1)
+        margin = max(margin + step, vram_left(plan) + 1)
     if len(rungs) < 2:  # pins leave no choice
         return []
     return sorted((rungs | {start.vram: start}).values(), key=lambda rung: rung.vram)

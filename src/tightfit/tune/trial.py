@@ -8,6 +8,7 @@ Candidate = Mapping[str, Any]  # the search combines these, and never looks insi
 
 # Spilling into RAM makes prompts about ten times slower. A busy machine costs far less.
 COLLAPSE = 2.5
+_RECOVERY = 1.5
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,16 @@ class Space:
 
 
 def has_collapsed(curve: Sequence[Point]) -> bool:
-    """By its last point. At worst a token's time is all attention, and so grows with the depth."""
-    starts = [0, *(point.depth for point in curve)]
-    work = [
-        each.prefill_tps * (start + each.depth) for start, each in zip(starts, curve, strict=False)
-    ]
-    return bool(work) and work[-1] * COLLAPSE < max(work)
+    """Whether prompt speed fell by more than attention can explain, and has not come back.
+
+    At worst a token's time is all attention, and so grows in step with the depth.
+    """
+    start, most_work, fallen_to = 0, 0.0, None
+    for point in curve:
+        work = point.prefill_tps * (start + point.depth)
+        if work * COLLAPSE < most_work:
+            fallen_to = point.prefill_tps
+        elif fallen_to and point.prefill_tps > _RECOVERY * fallen_to:
+            fallen_to = None
+        start, most_work = point.depth, max(most_work, work)
+    return fallen_to is not None
