@@ -25,7 +25,6 @@ from tightfit.tune.lab import Lab
 from tightfit.tune.pace import Pace
 from tightfit.tune.profile import Profile, stored_profiles
 from tightfit.tune.space import space_of
-from tightfit.tune.trial import has_collapsed
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -219,15 +218,17 @@ def test_the_ladder_keeps_under_a_vram_ceiling(hollow_35b):
 @pytest.mark.parametrize("model", ["dense", "tiny_mtp"])
 def test_a_deep_trial_goes_on_from_the_state_of_the_last_one(model, request, fresh_home):
     lab, depths = lab_for(request.getfixturevalue(model), context=2048), []
-    lab.trial({}, False)
+    shallow = lab.trial({}, False)
     lab.on_start = lambda candidate, depth: depths.append(depth)
     first = lab.trial({}, True)
     assert depths == [0, *range(256, 1793, 256)]
     depths.clear()
     second = lab.trial({"repack": False}, True)
     assert (depths, second.depth, len(second.curve)) == ([0, 1792], 1792, len(first.curve))
-    lab.trial(crawling := {"ubatch": 1}, False)
-    assert not has_collapsed(lab.trial(crawling, True).curve)
+    slower = lab.trial(changed := {"ubatch": 16}, False).prefill_tps / shallow.prefill_tps
+    expected = [point.prefill_tps * slower for point in first.curve[:-1]]
+    restored = lab.trial(changed, True).curve[:-1]
+    assert [point.prefill_tps for point in restored] == pytest.approx(expected)
     with (fresh_home / "tuning/fill.state").open("r+b") as state:
         state.truncate(9999)
     depths.clear()
@@ -264,10 +265,13 @@ def test_a_deep_trial_on_a_frozen_engine_ends_at_the_deadline(tiny, monkeypatch)
 
 
 def test_placements_are_tried_on_a_real_second_device(dense, llama_server):
-    flags = ("--engine", llama_server, *SMALL, *ONLY_REPACKING, "--no-repack", "--json")
-    plan = json.loads(tightfit("plan", dense, *flags).stdout)
-    whole = sum(size for part, size in plan["gpus"][0].items() if part != "capacity")
-    done = tightfit("tune", dense, *flags, "--vram", whole + 1024, "--time", "40s")
-    assert done.returncode == 0, done.stderr
-    trials = json.loads(done.stdout)["trials"]
-    assert any(each["stage"] == "placement" and each["decode_tps"] for each in trials)
+    found = survey(load_model(dense), goal := Goal({"context": 512}), Setup(llama_server))
+    candidates = Candidates(found, goal, plan := found.plan(goal))
+    assert not space_of(candidates, 64).ladder  # the card has room to spare
+    journal = Journal("test")
+    journal.pace = Pace(64, 4)
+    lab = Lab(candidates, journal, time.monotonic() + 500, 60, False)
+    emptier = {"vram_margin": vram_left(plan) + 1}
+    assert vram_left(candidates.plan(emptier)) > vram_left(plan)
+    for candidate in ({}, emptier):
+        assert lab.trial(candidate, False).decode_tps > 0

@@ -27,9 +27,7 @@ _SPOKEN = re.compile(r"(?i)\s*(#|;|::|rem )|(.*?[|&;] *|\s*)(echo|grep|write-hos
 _AFTERMATH = {
     "out-of-ram": ("out-of-vram",),
     "bad-model-file": ("out-of-vram", "out-of-ram", "engine-too-old", "wrong-cuda-build"),
-    "engine-aborted": tuple(
-        {each.code for each in SIGNATURES} - {"engine-aborted"} | {"no-mtp-block", "killed"}
-    ),
+    "engine-aborted": tuple({each.code for each in SIGNATURES} - {"engine-aborted"} | {"killed"}),
 }
 _HARMLESS = re.compile(r"of pinned memory|failed to mlock|\[req (?!.*cudaError)")
 _IN_NINFERS_FLAGS = {
@@ -85,8 +83,6 @@ def _failure(signature: Signature, number: int, line: str) -> Finding:
     cause, fix = signature.cause, signature.in_scripts or signature.fix
     if signature in ninfer.SIGNATURES:
         fix = _IN_NINFERS_FLAGS.get(signature.code, fix)
-    if signature.code == "bad-model-file" and "No such file or directory" in line:
-        fix = "Correct the path. A relative one starts from the folder that the script is run in."
     if short := ninfer.read_shortfall(line):
         cause += f" It is {format_size(short.needed - short.available)} short."
     # A refused word that is no flag may be a part of a key.

@@ -95,6 +95,13 @@ SIGNATURES = (
     ),
     Signature(
         "bad-model-file",
+        r"(error loading model|gguf_init_\w+:).*No such file or directory",
+        "The model's file is missing.",
+        "Correct the path. In a script, a relative one starts from the folder that it is run in.",
+        bad_input=True,
+    ),
+    Signature(
+        "bad-model-file",
         r"error loading model|not within the file bounds|gguf_init_\w+:",
         "The engine cannot load the model's file.",
         "Download it again. If that changes nothing, the file was made for another engine build.",
@@ -112,7 +119,7 @@ SIGNATURES = (
         r"cache type \S+ with block size|quantized V cache (was requested|requires)"
         r"|does not support different K|V cache quantization requires flash_attn",
         "This model cannot use the chosen KV cache type.",
-        "Leave out -ctk, -ctv and -fa, or give both caches f16.",
+        "Give both caches f16. If it lacks only flash attention, give -fa on.",
         bad_input=True,
     ),
     Signature(

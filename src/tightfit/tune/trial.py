@@ -8,7 +8,7 @@ Candidate = Mapping[str, Any]  # the search combines these, and never looks insi
 
 # Spilling into RAM makes prompts about ten times slower. A busy machine costs far less.
 COLLAPSE = 2.5
-_RECOVERY = 1.5
+_RECOVERY, _HICCUP_SECONDS = 1.5, 1
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ def has_collapsed(curve: Sequence[Point]) -> bool:
     start, most_work, fallen_to = 0, 0.0, None
     for point in curve:
         work = point.prefill_tps * (start + point.depth)
-        if work * COLLAPSE < most_work:
+        seconds = (point.depth - start) / point.prefill_tps
+        if work * COLLAPSE < most_work and seconds > _HICCUP_SECONDS:
             fallen_to = point.prefill_tps
         elif fallen_to and point.prefill_tps > _RECOVERY * fallen_to:
             fallen_to = None
