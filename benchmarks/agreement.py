@@ -1,13 +1,18 @@
-"""`tightfit bench` against llama-bench of the same build, taking turns, on the CPU."""
+"""`tightfit bench` against llama-bench of the same build, taking turns, on the CPU.
+
+llama-bench runs as the plan would load the model, and also with its own defaults.
+"""
 
 import json
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
 import psutil
 
 from harness import bench, model_parser
+from tightfit.engine.command import Command
 
 
 def main() -> None:
@@ -16,18 +21,27 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     shared = ["-r", "1", "-t", str(psutil.cpu_count(logical=False)), "-fa", "1"]
-    ratios: dict[str, list[float]] = {"pp512": [], "tg128": []}
+
+    def llama_bench(flags: list[str], environment: dict[str, str] | None = None) -> float:
+        command = [args.folder / "llama-bench", "-m", args.model, "-dev", "none", "-o", "json"]
+        done = subprocess.run([*command, *flags], capture_output=True, check=True, env=environment)
+        return json.loads(done.stdout)[0]["avg_ts"]
+
+    speeds = defaultdict(list)
     for _ in range(args.rounds):
-        for test, sizes in (("pp512", ["-n", "0"]), ("tg128", ["-p", "0"])):
-            command = [args.folder / "llama-bench", "-m", args.model, "-dev", "none", "-o", "json"]
-            done = subprocess.run([*command, *shared, *sizes], capture_output=True, check=True)
-            theirs = json.loads(done.stdout)[0]["avg_ts"]
-            row = bench(args.model, "--engine", args.folder, "--vram", "0", *shared, *sizes)
+        for test, flags in (("pp512", [*shared, "-n", "0"]), ("tg128", [*shared, "-p", "0"])):
+            alike = llama_bench([*flags, "-mmp", "0"], Command([]).whole_environment)
+            row = bench(args.model, "--engine", args.folder, "--vram", "0", *flags)
             ours = row["prefill_tps"] or row["decode_tps"]
-            ratios[test].append(ours / theirs)
-            print(f"{test}: llama-bench {theirs:.2f}, tightfit {ours:.2f}", flush=True)
-    for test, each in ratios.items():
-        print(f"{test}: median ratio {median(each):.3f} ({min(each):.2f} to {max(each):.2f})")
+            speeds[test, "the same settings"].append((ours, alike))
+            speeds[test, "its defaults"].append((ours, llama_bench(flags)))
+    for (test, arm), pairs in speeds.items():
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        ratios = [first / second for first, second in pairs]
+        print(
+            f"{test}: {ours:.1f} against {theirs:.1f} with {arm}; "
+            f"median ratio {median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 if __name__ == "__main__":

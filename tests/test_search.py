@@ -90,6 +90,14 @@ def test_a_change_is_kept_only_when_its_gain_exceeds_the_noise():
     assert {knob_search([10, 10.05], 0.0001, seed) for seed in range(50)} == {0}
 
 
+def test_a_gain_that_does_not_repeat_costs_one_more_pair_of_trials():
+    turns = iter([153.2, 130.7, 131.7, 133.5])  # as measured, with a cold first trial
+    ledger = Ledger(MIXES["chat"], lambda *_: Outcome(1e9, 512 / next(turns)), lambda: 99)
+    ledger.run({})
+    assert not ledger.beats({"readers": 16}, {})
+    assert len(ledger.trials) == 4
+
+
 def test_a_path_is_followed_until_it_stops_gaining_or_crashes():
     assert knob_search([10, 13, 16, 12, 30], 0.01, 0) == 2
     assert knob_search([10, 13, None, 30], 0.01, 0) == 1

@@ -10,7 +10,7 @@ from tightfit.cli.options import Parsed, Request, model_options
 from tightfit.cli.starting import listener_for, say, verbose_option
 from tightfit.report.tuning import showing_trials, summary, tuning_json
 from tightfit.runtime.survey import survey
-from tightfit.tune.apply import profiles_of
+from tightfit.tune.matching import profiles_of
 from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.session import Terms, Tuning
 from tightfit.tune.trial import MIXES

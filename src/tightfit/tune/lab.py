@@ -34,6 +34,9 @@ class Lab:
         self.deadline, self.pace = deadline, journal.pace or Pace()
         self._seconds, self._shallow = [expected], dict[str, Outcome]()
         self._usual: Outcome | None = None
+        # From before any engine ran, since Windows takes its time to free the last one's memory.
+        idle = sum(gpu.vram_used for gpu in candidates.start.machine.gpus if not gpu.remote)
+        self._idle_vram = None if vram_in_use() is None else idle
         self.on_start: Callable[[Candidate, int | None], None] = lambda candidate, depth: None
 
     def trials_left(self) -> float:
@@ -64,13 +67,13 @@ class Lab:
         started, deadline = time.monotonic(), math.inf if deep and self._fill else self.deadline
         expected = median(self._seconds) * self._slowdown(candidate)
         patience = started + _HANG_FACTOR * expected + _HANG_SECONDS
-        limit, vram_before = min(patience, deadline), vram_in_use()
+        limit = min(patience, deadline)
         try:
             running = self._launch(candidate, deep, limit)
             with engine_target(running) as target:
                 if deep:
                     return self._go_deep(running, Runner(target), candidate, deadline)
-                usage = Usage(running.engine.pid, vram_before)
+                usage = Usage(running.engine.pid, self._idle_vram)
                 outcome = watched(partial(measure, Runner(target), self.pace), limit, usage.look)
         except NotReused:
             return self._run(candidate, deep)
@@ -97,9 +100,7 @@ class Lab:
         return launch(
             survey,
             goal,
-            None,
-            None,
-            folder,
+            state_folder=folder,
             replan=False,
             cancelled=lambda: time.monotonic() > limit,
         )

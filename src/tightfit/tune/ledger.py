@@ -76,6 +76,8 @@ class Ledger:
             if not self.works(holder):
                 return True
             ours, theirs = self.costs(challenger), self.costs(holder)
+            if rounds and sum(ours[-rounds:]) >= sum(theirs[-rounds:]):
+                break  # the gain was luck, or the holder's first trial was on a cold machine
             theirs = theirs[-1 - rounds :] if rounds else theirs
             gain = fmean(theirs) - fmean(ours)
             doubt = self.noise * math.sqrt(1 / len(ours) + 1 / len(theirs))

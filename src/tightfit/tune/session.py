@@ -16,12 +16,12 @@ from tightfit.measure.waiting import watched
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
-from tightfit.tune.apply import place_of, profile_terms
 from tightfit.tune.candidates import QUALITY, Candidates, values_of
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal
 from tightfit.tune.lab import Lab
 from tightfit.tune.ledger import Ledger
+from tightfit.tune.matching import place_of, profile_terms
 from tightfit.tune.pace import TRIALS_AIMED_AT, Pace, choose_pace
 from tightfit.tune.profile import Figures, Profile
 from tightfit.tune.saved_fill import SavedFill

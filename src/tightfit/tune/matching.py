@@ -1,0 +1,90 @@
+"""Which stored profiles are a model's, and whether what they were measured on still holds."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tightfit.measure import facts
+from tightfit.plan.wishes import pinned_names
+from tightfit.runtime.survey import Survey
+from tightfit.settings import KNOBS, Goal
+from tightfit.tune.candidates import (
+    MARGIN,
+    PLACEMENT,
+    QUALITY,
+    Candidates,
+    values_of,
+    vram_used,
+)
+from tightfit.tune.profile import Profile, stored_profiles
+from tightfit.tune.trial import Candidate
+from tightfit.units import MiB
+
+Say = Callable[[str], None]
+_SAME_SIZE = 0.03  # the OS's figure for the same memory differs from boot to boot
+_LIMITING = (*PLACEMENT, "tensor_overrides", "expert_cache")
+
+
+def limits_of(goal: Goal) -> dict[str, Any]:
+    """By flag. What is fastest under these says little about what is without them."""
+    limits = {KNOBS[n].flags[0]: str(goal.pinned[n]) for n in _LIMITING if n in goal.pinned}
+    ceilings = {"--ram": goal.ram, "--vram": goal.vram}
+    limits |= {flag: f"{size // MiB}M" for flag, size in ceilings.items() if size is not None}
+    return limits | ({} if goal.pager else {"--no-pager": ""})
+
+
+def profiles_of(survey: Survey, say: Say) -> list[tuple[Path, Profile]]:
+    """The newest first. A file that was moved keeps its profiles."""
+    stored = list(stored_profiles(say))
+    if not (stored and survey.model.path.exists()):
+        return []
+    digest, place = facts.model_facts(survey)["digest"], place_of(survey)
+    own = [
+        each for each in stored if place == each[1].path or digest == each[1].model.get("digest")
+    ]
+    return sorted(own, key=lambda each: each[1].time, reverse=True)
+
+
+def place_of(survey: Survey) -> str:
+    return os.path.normcase(survey.model.path.resolve())
+
+
+def profile_terms(candidates: Candidates, winner: Candidate) -> dict[str, Any]:
+    """The fields by which a profile is matched and applied."""
+    goal, changes = candidates.goal, dict(winner)
+    if MARGIN in changes:
+        changes[MARGIN] = candidates.vram_left(winner)
+    again = Candidates(candidates.survey, goal, candidates.start).plan(changes)
+    return {
+        "limits": limits_of(goal),
+        "quality": values_of(candidates.start.settings, QUALITY),
+        "context_given": "context" in pinned_names(goal),
+        "changes": changes,
+        "planned_vram": vram_used(again or candidates.start),
+    }
+
+
+def what_changed(profile: Profile, survey: Survey, goal: Goal) -> str | None:
+    if profile.model.get("digest") != facts.model_facts(survey)["digest"]:
+        return "the model's file has changed"
+    if profile.engine != facts.engine_facts(survey):
+        return (
+            f"it was measured on another engine, {' for '.join(map(str, profile.engine.values()))}"
+        )
+    if not _alike(profile.machine, facts.machine_facts(survey.machine)):
+        return "the hardware has changed"
+    if profile.limits != (limits := limits_of(goal)):
+        flags = " ".join(f"{flag} {value}".strip() for flag, value in profile.limits.items())
+        return f"it was measured with {flags or 'no ' + ' and no '.join(limits)}"
+    return None
+
+
+def _alike(then: Any, now: Any) -> bool:
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(_alike(value, now.get(name)) for name, value in then.items())
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(_alike, then, now))
+    if isinstance(then, int) and isinstance(now, int):
+        return abs(then - now) <= _SAME_SIZE * then
+    return bool(then == now)
