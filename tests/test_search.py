@@ -98,6 +98,36 @@ def test_a_gain_that_does_not_repeat_costs_one_more_pair_of_trials():
     assert len(ledger.trials) == 4
 
 
+def test_one_stalled_trial_neither_wins_a_change_nor_counts_as_noise():
+    turns = {4: iter([200]), 2: iter([272.2, 131]), 1: iter([152.7])}
+    ledger = Ledger(
+        MIXES["chat"], lambda each, _: Outcome(1e9, 512 / next(turns[each["threads"]])), lambda: 99
+    )
+    ledger.run({"threads": 4})
+    ledger.run({"threads": 2})
+    assert not ledger.beats({"threads": 1}, {"threads": 2})
+    assert ledger.noise < 0.05
+
+
+def test_a_change_that_stalls_on_its_repeat_is_not_kept():
+    turns = iter([100, 88, 100, 200])
+    ledger = Ledger(MIXES["chat"], lambda *_: Outcome(1e9, 512 / next(turns)), lambda: 99)
+    ledger.run({})
+    assert not ledger.beats({"pool": 2}, {})
+
+
+@pytest.mark.parametrize("share", [0.5, 0.75, 0.85])
+@pytest.mark.parametrize("placed", [True, False])
+def test_a_cold_first_trial_does_not_lose_the_plan_its_place(share, placed):
+    """The plan is the best there is: the fullest placement that holds, on all cores."""
+    rig = Rig(start=(ALL, 31), capacity=4550, first_trial=share)
+    rig.decode_by_experts = ((0, 40), (1, 1.8))
+    space = rig.space() if placed else Space(rig.space().start, axes=rig.space().axes)
+    for seed in range(50):
+        ledger = Ledger(MIXES["chat"], rig.trial_function(seed), lambda: math.inf)
+        assert rig.turn(search(space, ledger).candidate) <= 1.03 * rig.best_turn(), seed
+
+
 def test_a_path_is_followed_until_it_stops_gaining_or_crashes():
     assert knob_search([10, 13, 16, 12, 30], 0.01, 0) == 2
     assert knob_search([10, 13, None, 30], 0.01, 0) == 1

@@ -38,6 +38,7 @@ class Rig:
     drafts: int = 0
     start: tuple = (12, 34)
     noise: float = 0.03
+    first_trial: float = 1  # its share of the usual speed
 
     def expert_layers(self, candidate):
         # -ngl takes layers from the last, and --n-cpu-moe keeps experts back from the first.
@@ -83,7 +84,7 @@ class Rig:
         )
 
     def trial_function(self, seed) -> Callable:
-        chance = random.Random(seed)
+        chance, shares = random.Random(seed), iter([self.first_trial])
 
         def noisy(value):
             return value * chance.gauss(1, self.noise)
@@ -103,9 +104,10 @@ class Rig:
                 ]
             )
             parts = [noisy(1) for _ in range(3)]
+            share = next(shares, 1)
             return Outcome(
-                noisy(prefill),
-                noisy(decode),
+                noisy(prefill) * share,
+                noisy(decode) * share,
                 spread=float(np.std(parts, ddof=1)),
                 vram_used=min(vram, self.cliff) * MiB if self.overflow == "flattens" else None,
                 depth=CONTEXT * deep,

@@ -28,7 +28,7 @@ def find_placement(ledger: Ledger, space: Space) -> Rung | None:
     chosen = _with_headroom(ledger, ladder, safe[-1]) if at_an_edge else safe[-1]
     if chosen.vram > start.vram and start in safe and not ledger.beats(chosen.change, start.change):
         return start
-    return chosen if ledger.works(chosen.change) else start if start in safe else safe[0]
+    return next((rung for rung in (chosen, start, *safe) if ledger.works(rung.change)), None)
 
 
 def middle(ladder: Sequence[Rung], safe: Rung, failing: Rung | None) -> Rung | None:
@@ -88,15 +88,25 @@ def _with_headroom(ledger: Ledger, ladder: Sequence[Rung], fullest: Rung) -> Run
     """The emptiest that is as fast: by measurement where that is fine enough, else by estimate."""
     doubt = 2 * 2**0.5 * ledger.noise
 
+    def is_on_the_plateau(rung: Rung) -> bool:
+        return rung.token_seconds / fullest.token_seconds - 1 <= min(_PLATEAU, doubt)
+
     def is_as_fast(rung: Rung) -> bool:
-        by_estimate = rung.token_seconds / fullest.token_seconds - 1 <= min(_PLATEAU, doubt)
+        by_estimate = is_on_the_plateau(rung)
         if not ledger.works(rung.change):
             return by_estimate and not ledger.of(rung.change) and ledger.affords(1)
         fuller = [fullest, *(r for r in ladder if r.vram > rung.vram and ledger.works(r.change))]
         loss = fmean(ledger.costs(rung.change)) - min(fmean(ledger.costs(r.change)) for r in fuller)
         return loss + 1.5 * doubt <= _PLATEAU or (by_estimate and loss <= doubt)
 
-    chosen = next((r for r in ladder if r.vram < fullest.vram and is_as_fast(r)), fullest)
+    def emptiest() -> Rung:
+        return next((r for r in ladder if r.vram < fullest.vram and is_as_fast(r)), fullest)
+
+    if not is_on_the_plateau(emptiest()):
+        ledger.verify(fullest.change)
+        if not ledger.works(fullest.change):
+            return fullest
+    chosen = emptiest()
     if not ledger.of(chosen.change):
         ledger.run(chosen.change)
     return chosen if ledger.works(chosen.change) and is_as_fast(chosen) else fullest

@@ -11,6 +11,7 @@ _NOISE_UNTIL_MEASURED, _LEAST_NOISE = 0.03, 0.003
 _WEIGHT_OF_SPREADS = 2  # in repeated trials
 _LEAST_GAIN = 0.01
 _BEYOND_ANY_DRIFT = 0.2
+_COLD, _STALL = 1.1, 1.4  # times as long as the fastest trial of the same settings
 _MOST_ROUNDS = 3
 _PLENTY = 10  # trials to spare, with which a near miss gets a second look
 
@@ -47,10 +48,25 @@ class Ledger:
         trials = self.of(candidate)
         return bool(trials) and not any(trial.fault for trial in trials)
 
+    def typical(self, candidate: Candidate) -> list[Outcome]:
+        """Without stalls, or a first trial that a repeat shows to have met a cold machine."""
+        sound = [trial for trial in self.of(candidate) if not trial.fault]
+        fastest = min((self.mix.seconds(trial.outcome) for trial in sound), default=0)
+        return [
+            trial.outcome
+            for trial in sound
+            if self.mix.seconds(trial.outcome)
+            <= fastest * (_COLD if trial is self.trials[0] else _STALL)
+        ]
+
     def costs(self, candidate: Candidate) -> list[float]:
         """Logarithms of a turn's time, whose differences are relative gains."""
-        sound = (trial for trial in self.of(candidate) if not trial.fault)
-        return [math.log(self.mix.seconds(trial.outcome)) for trial in sound]
+        return [math.log(self.mix.seconds(outcome)) for outcome in self.typical(candidate)]
+
+    def verify(self, candidate: Candidate) -> None:
+        """Before it loses on one trial: a busy moment can slow a trial, but none speeds one up."""
+        if len(self.of(candidate)) == 1 and self.affords(1):
+            self.run(candidate)
 
     @property
     def noise(self) -> float:
@@ -70,12 +86,17 @@ class Ledger:
         """A close call runs both again in turn, since a machine's speed drifts."""
         if not self.of(challenger):
             self.run(challenger)
+        both_work = self.works(challenger) and self.works(holder)
+        if both_work and self.costs(holder)[0] - self.costs(challenger)[0] > _BEYOND_ANY_DRIFT:
+            self.verify(holder)
         for rounds in range(_MOST_ROUNDS + 1):
             if not self.works(challenger):
                 return False
             if not self.works(holder):
                 return True
             ours, theirs = self.costs(challenger), self.costs(holder)
+            if len(ours) < len(self.of(challenger)):
+                break  # the stall may be the change's own doing
             if rounds and sum(ours[-rounds:]) >= sum(theirs[-rounds:]):
                 break  # the gain was luck, or the holder's first trial was on a cold machine
             theirs = theirs[-1 - rounds :] if rounds else theirs

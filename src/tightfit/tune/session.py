@@ -105,7 +105,7 @@ class Tuning:
     def _figures(self, candidate: Candidate) -> Figures | None:
         if not self.ledger.works(candidate):
             return None
-        outcomes = [trial.outcome for trial in self.ledger.of(candidate)]
+        outcomes = self.ledger.typical(candidate)
         prefill = geometric_mean(outcome.prefill_tps for outcome in outcomes)
         decode = geometric_mean(outcome.decode_tps for outcome in outcomes)
         turn = self.ledger.mix.seconds(Outcome(prefill, decode))
