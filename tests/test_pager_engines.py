@@ -57,7 +57,7 @@ def test_a_gpu_gets_a_prompts_experts_from_the_pager_alone(llama_server, tmp_pat
     first = models.hybrid(tmp_path / "model.gguf", split=True, layers=4)
     experts_only = [load_model(first).shards[index].path for index in (0, 2)]
     flags = (first, "--engine", llama_server, "--context", "1k", "--n-cpu-moe", "4", "--no-repack")
-    # One batch only. Mesa 22 often crashes on a small batch after a large one, with any engine.
+    # One batch for each engine: Mesa 22 sometimes crashes on a later one, without the pager too.
     flags += ("--ctx-checkpoints", "0")
     with serving(*flags) as stock:
         expected = answer(stock, tokens=1)
@@ -66,7 +66,7 @@ def test_a_gpu_gets_a_prompts_experts_from_the_pager_alone(llama_server, tmp_pat
         assert paged.status()["pager"]["bytes_uploaded"] > experts_only[0].stat().st_size / 2
         mapped = {part.path: part.rss for part in paged.engine.memory_maps()}
         assert [mapped[str(path)] for path in experts_only] == [0, 0]
-
+    with serving(*flags, "--expert-cache", "1M") as paged:
         os.truncate(experts_only[0], 4096)
         refused = paged.complete(PROMPT)
         assert "is shorter than when it was loaded" in refused.json()["error"]["message"]
