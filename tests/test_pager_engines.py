@@ -58,6 +58,7 @@ def test_a_gpu_gets_a_prompts_experts_from_the_pager_alone(llama_server, tmp_pat
     experts_only = [load_model(first).shards[index].path for index in (0, 2)]
     flags = (first, "--engine", llama_server, "--context", "1k", "--n-cpu-moe", "4", "--no-repack")
     # One batch for each engine: Mesa 22 sometimes crashes on a later one, without the pager too.
+    # A checkpoint would split the prompt in two.
     flags += ("--ctx-checkpoints", "0")
     with serving(*flags) as stock:
         expected = answer(stock, tokens=1)
