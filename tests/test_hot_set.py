@@ -6,10 +6,10 @@ import pytest
 
 from tightfit.machine.machine import Disk
 from tightfit.model.model import load_model
-from tightfit.pager.counters import LayerUses
-from tightfit.pager.hot_set import HotSet
-from tightfit.pager.job import HotExpert
-from tightfit.pager.weights import PagedLayer
+from tightfit.native.counters import LayerUses
+from tightfit.native.hot_set import HotSet
+from tightfit.native.job import HotExpert
+from tightfit.native.weights import PagedLayer
 from tightfit.plan.expert_cache import readers_for
 
 LAYERS = [PagedLayer(5, 3, []), PagedLayer(7, 3, [])]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-NATIVE = Path(__file__).parents[1] / "src/tightfit/pager/native"
+NATIVE = Path(__file__).parents[1] / "src/tightfit/native"
 TESTS = Path(__file__).parent / "native/cache_test.cpp"
 NAMES = re.findall(r"^TEST\((\w+)\)", TESTS.read_text(encoding="utf-8"), re.M)
 STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Wconversion", "-Wpedantic", "-Werror"]

@@ -11,8 +11,8 @@ import pytest
 from support import models
 from support.command import eventually, serving, tightfit
 from tightfit.model.model import holds_experts, load_model
-from tightfit.pager.job import PagerJob
-from tightfit.pager.weights import Division, Extent, PagedLayer
+from tightfit.native.job import Job
+from tightfit.native.weights import Division, Extent, PagedLayer
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -161,7 +161,7 @@ def test_a_failed_read_fails_the_request_and_no_other(tmp_path):
 
 ATTACH = """
 import ctypes, json, sys, xllamacpp
-from tightfit.pager.attach import attach, symbols_of
+from tightfit.native.library import attach, symbols_of
 real, swaps = symbols_of(xllamacpp.xllamacpp.__file__), json.loads(sys.argv[1])
 cpu = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(real("ggml_backend_dev_by_name"))(b"CPU")
 before = ctypes.string_at(cpu, 128)
@@ -190,7 +190,7 @@ print("untouched" if ctypes.string_at(cpu, 128) == before else "patched")
 def test_an_engine_that_it_cannot_prove_is_left_untouched(tiny, swaps, expected):
     """Swapping one of the real engine's functions for another makes it look like another build."""
     layer = PagedLayer(0, 2, [Extent("blk.0.ffn_up_exps.weight", tiny, 0, 8192)])
-    job = PagerJob(Division([layer]), MiB, readers=1)
+    job = Job(Division([layer]), MiB, readers=1)
     command = [sys.executable, "-c", ATTACH, json.dumps(swaps)]
     printed = subprocess.check_output(
         command, env=os.environ | job.environment, stderr=subprocess.STDOUT, text=True
@@ -209,7 +209,7 @@ def test_without_the_library_it_says_so_and_runs_on_mmap(tiny, tmp_path, library
     if library:
         path.write_bytes(library)
     (tmp_path / "sitecustomize.py").write_text(  # reaches the engine's process too
-        f"import pathlib, tightfit.pager.attach as a; a.LIBRARY = pathlib.Path({str(path)!r})",
+        f"import pathlib, tightfit.native.library as a; a.LIBRARY = pathlib.Path({str(path)!r})",
         encoding="utf-8",
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

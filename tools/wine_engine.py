@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NATIVE = Path(__file__).parents[1] / "src/tightfit/pager/native"
+NATIVE = Path(__file__).parents[1] / "src/tightfit/native"
 LAUNCHER = """#!/bin/sh
 [ -z "$GGML_BACKEND_PATH" ] || export GGML_BACKEND_PATH={library}
 exec wine {server} "$@"

@@ -118,6 +118,11 @@ class Settings:
     repack: bool = _setting(
         True, "--repack / -nr --no-repack", "Rearrange resident weights for faster CPU kernels."
     )
+    kernels: bool = _setting(
+        False,  # as on an engine alone; the planner turns them on
+        "--kernels / --no-kernels",
+        "tightfit's CPU operators, on by default; or the engine's own arithmetic, to the bit.",
+    )
     expert_cache: int = _setting(
         0, "--expert-cache", "Force the pager on, with this much RAM.", parse_size, "SIZE"
     )
@@ -239,6 +244,10 @@ class Settings:
     @property
     def paged(self) -> bool:
         return self.expert_cache > 0
+
+    @property
+    def needs_library(self) -> bool:
+        return self.paged or self.kernels
 
     @property
     def frequency_scale(self) -> float | None:

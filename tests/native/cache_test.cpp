@@ -6,11 +6,11 @@
 #include <random>
 #include <set>
 
-#include "cache.h"
+#include "cache/cache.h"
 #include "check.h"
-#include "dense.h"
+#include "cache/dense.h"
 #include "faults.h"
-#include "feed.h"
+#include "cache/feed.h"
 
 using namespace tightfit;
 

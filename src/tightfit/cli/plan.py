@@ -15,7 +15,7 @@ from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
 from tightfit.report.scripts import WRITERS, write_script
 from tightfit.runtime.check import check as check_plan
-from tightfit.runtime.emit import check_form, door_flags, plain_command
+from tightfit.runtime.emit import check_form, door_flags, for_the_engine_alone, plain_command
 from tightfit.runtime.survey import plan_elsewhere, survey
 from tightfit.tune.apply import tuned_goal
 
@@ -35,6 +35,7 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
     model, goal, setup = request.open_model(download=False), request.goal, request.setup
     if emit:
         check_form(model, emit)
+        goal = for_the_engine_alone(goal)
     comparisons = []
     if machine:
         planned = plan_elsewhere(model, goal, setup, machine.expanduser())

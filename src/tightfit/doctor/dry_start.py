@@ -13,8 +13,8 @@ from tightfit.errors import EngineError
 from tightfit.machine.machine import Machine
 from tightfit.model.header import Header
 from tightfit.model.model import File, Model
-from tightfit.pager.job import PagerJob
-from tightfit.pager.weights import Division
+from tightfit.native.job import Job
+from tightfit.native.weights import Division
 from tightfit.plan.plan import Budget, Plan, Tier
 from tightfit.settings import Settings
 from tightfit.units import MiB
@@ -33,7 +33,7 @@ def dry_start(driver: Driver, description: Description, machine: Machine) -> Dry
     obstacle = description.capabilities.no_pager
     if obstacle:
         return DryStart(_start(driver, machine, None), obstacle)
-    with closing(PagerJob(Division(()), MiB, 1)) as job:
+    with closing(Job(Division(()), MiB, 1)) as job:
         log = _start(driver, machine, job)
         if job.attached:
             return DryStart(log, None)
@@ -42,7 +42,7 @@ def dry_start(driver: Driver, description: Description, machine: Machine) -> Dry
     return DryStart(_start(driver, machine, None), reason)
 
 
-def _start(driver: Driver, machine: Machine, job: PagerJob | None) -> str:
+def _start(driver: Driver, machine: Machine, job: Job | None) -> str:
     settings = Settings(expert_cache=MiB if job else 0, mmap=True)
     plan = Plan(replace(machine, gpus=()), settings, Budget(Tier(0)))
     with tempfile.TemporaryDirectory() as empty:

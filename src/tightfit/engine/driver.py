@@ -35,8 +35,8 @@ class Launch:
     request_log: Path | None = None
 
     @property
-    def paged(self) -> bool:
-        return self.plan.settings.paged and not self.projecting
+    def loads_library(self) -> bool:
+        return self.plan.settings.needs_library and not self.projecting
 
 
 class Driver(Protocol):

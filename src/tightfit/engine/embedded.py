@@ -14,7 +14,7 @@ from tightfit.engine.failures import diagnose
 from tightfit.engine.flags import all_overrides
 from tightfit.machine.machine import Gpu
 from tightfit.model.quants import QUANTS
-from tightfit.pager.attach import library_obstacle
+from tightfit.native.library import kernels_obstacle, library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.settings import Family, Settings, spell
 from tightfit.text import read_text
@@ -83,7 +83,7 @@ class EmbeddedDriver:
             raise diagnose(done.stdout.splitlines(), done.returncode)
         answer = json.loads(answers[0])
         hidden = _EXPORTS_NOTHING if sys.platform == "win32" else None
-        capabilities = Capabilities(hidden or library_obstacle(), gpu_expert_cache=True)
+        capabilities = Capabilities(no_pager=hidden or library_obstacle(), gpu_expert_cache=True, no_kernels=hidden or kernels_obstacle())
         devices = tuple(Gpu(**device) for device in answer["devices"])
         return Description(f"xllamacpp {answer['version']}", capabilities, devices)
 
@@ -98,7 +98,7 @@ class EmbeddedDriver:
             "params": engine_params(launch) | door,
             "alias": launch.alias,
             "spec_type": launch.plan.settings.spec_type,
-            "pager": launch.paged,
+            "library": launch.loads_library,
         }
         return self._child("serve", json.dumps(job).encode())
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from tightfit.pager.attach import attach, symbols_of
+from tightfit.native.library import attach, symbols_of
 
 
 def describe(xllamacpp: Any) -> None:
@@ -32,7 +32,7 @@ def describe(xllamacpp: Any) -> None:
 
 def serve(xllamacpp: Any) -> None:
     job = json.loads(sys.stdin.buffer.read())
-    if job["pager"] and not attach(symbols_of(xllamacpp.xllamacpp.__file__)):
+    if job["library"] and not attach(symbols_of(xllamacpp.xllamacpp.__file__)):
         return
     params = xllamacpp.CommonParams()
     for path, value in job["params"].items():

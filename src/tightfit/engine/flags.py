@@ -17,7 +17,7 @@ _GPU_ONLY = (
     *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split"),
     *("op_offload", "vision_on_gpu"),
 )
-_SPELLED_ELSEWHERE = ("context", "expert_cache", "pager_readers", "tensor_overrides")
+_SPELLED_ELSEWHERE = ("context", "expert_cache", "pager_readers", "kernels", "tensor_overrides")
 MATCHES_NOTHING = ("^$", "CPU")
 _DEFAULTS = Settings()
 

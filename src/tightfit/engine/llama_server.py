@@ -13,7 +13,7 @@ from tightfit.engine.failures import diagnose
 from tightfit.engine.flags import MATCHES_NOTHING, Dialect, flatten, server_flags
 from tightfit.errors import BadInput, EngineError
 from tightfit.machine.machine import Gpu
-from tightfit.pager.attach import LIBRARY, library_obstacle
+from tightfit.native.library import LIBRARY, kernels_obstacle, library_obstacle
 from tightfit.plan.plan import LEAN_BUILD, Capabilities
 from tightfit.settings import Family, Settings
 from tightfit.units import MiB
@@ -52,6 +52,7 @@ class LlamaServerDriver:
             skips_unused_mtp=dialect.has("--load-mode"),  # true of the builds that we have run
             gpu_expert_cache=dialect.has("--moe-cache-mib"),
             rpc=dialect.has("--rpc"),
+            no_kernels=kernels_obstacle(),
         )
         devices = parse_devices(listing.result())
         for worker in rpc if workers else ():
@@ -70,7 +71,7 @@ class LlamaServerDriver:
         flags = server_flags(launch.model, launch.plan, dialect, launch.rpc, launch.projecting)
         arguments = [str(self.path), *flatten(flags)]
         arguments += ["--host", HOST, "--port", str(launch.port), "--alias", launch.alias]
-        wanted = ["--no-slots", "--jinja", *(["--no-warmup"] if launch.paged else [])]
+        wanted = ["--no-slots", "--jinja", *(["--no-warmup"] if launch.plan.settings.paged else [])]
         arguments += filter(dialect.has, wanted)
         if launch.state_folder:
             arguments += ["--slot-save-path", str(launch.state_folder)]
@@ -79,7 +80,7 @@ class LlamaServerDriver:
             arguments += ["--log-verbosity", "4"]
         # The key is not an argument, which every user of the machine could read.
         environment = {**self._environment, "LLAMA_API_KEY": launch.key}
-        if launch.paged:
+        if launch.loads_library:
             environment["GGML_BACKEND_PATH"] = str(LIBRARY)
             # A build with its backends linked in reads that only when a flag names a device.
             if "--override-tensor" not in arguments:

@@ -18,10 +18,11 @@ from tightfit.engine.failures import EngineFailure
 from tightfit.engine.lifeline import spawn_tied
 from tightfit.engine.log import Log
 from tightfit.engine.ninfer.request_log import RequestLog
-from tightfit.pager.hot_set import HotSet
-from tightfit.pager.job import PagerJob
+from tightfit.native.hot_set import HotSet
+from tightfit.native.job import Job
 
 _POLL_SECONDS = 0.02
+_OUT_OF_MEMORY = "std::bad_alloc"
 
 
 class Engine:
@@ -29,7 +30,7 @@ class Engine:
         self.api = api or Api()
         self.port = _free_port()
         self.key = secrets.token_urlsafe(32)
-        self.pager: PagerJob | None = None
+        self.job: Job | None = None
         self.log = Log()
         self.stopped = False
         self._echo = echo
@@ -67,10 +68,16 @@ class Engine:
             base_url=self.url, headers=self.headers, timeout=None, trust_env=False, verify=False
         )
 
-    def take_pager(self, job: PagerJob, hot_set: HotSet) -> None:
-        self.pager = job
+    @property
+    def failures(self) -> int:
+        """How often our library has failed one of the engine's calls."""
+        return self.job.failures if self.job else 0
+
+    def take_job(self, job: Job, hot_set: HotSet | None) -> None:
+        self.job = job
         self._cleanup.callback(job.close)
-        self._cleanup.enter_context(hot_set.kept_up_to_date(job))
+        if hot_set:
+            self._cleanup.enter_context(hot_set.kept_up_to_date(job))
 
     def start(
         self,
@@ -86,8 +93,8 @@ class Engine:
         except BaseException:
             self.stop()
             raise
-        if self.pager:
-            self.pager.remove_file()
+        if self.job:
+            self.job.remove_file()
 
     def stop(self) -> None:
         self._killed_by_us |= hasattr(self, "_child") and self.alive
@@ -103,14 +110,20 @@ class Engine:
         self._log_reader.join(timeout=2)
         return self.api.diagnose(list(self.log), self._child.returncode)
 
-    def explain(self, message: str) -> str:
-        """The engine reports every failed graph with the same two words. The pager knows more."""
-        if "Compute error" in message and self.pager and (cause := self.pager.read().last_failure):
-            return (
-                f"The pager could not supply an expert: {cause}. "
-                "Check the model's file and its disk, then send the request again."
-            )
-        return self.api.explain(message)
+    def explain(self, message: str, failures_before: int) -> str:
+        """Add what our library knows, if it has failed since the request began.
+
+        The engine reports every failed graph with the same two words.
+        """
+        if not ("Compute error" in message and self.job and self.failures > failures_before):
+            return self.api.explain(message)
+        cause = self.job.read().last_failure
+        if cause == _OUT_OF_MEMORY:
+            return "The engine ran out of RAM. Close other programs, then send the request again."
+        return (
+            f"The pager could not supply an expert: {cause}. "
+            "Check the model's file and its disk, then send the request again."
+        )
 
     def _spawn(self, command: Command) -> None:
         try:

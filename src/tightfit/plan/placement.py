@@ -15,6 +15,12 @@ from tightfit.units import MiB
 _TOKENS_CACHED = 2
 
 
+def computes_on_cpu(rig: Rig, settings: Settings) -> bool:
+    layout = layout_of(rig.shape, settings, rig.gpus)
+    sees = settings.vision and not settings.vision_on_gpu
+    return bool(layout.dense[HOST] or layout.experts[HOST] or sees)
+
+
 class Placer:
     """Takes settings whose placement is still open, and fills it in."""
 
@@ -76,7 +82,11 @@ class Placer:
         return self._placed[settings]
 
     def _on_gpus(self, settings: Settings) -> Settings:
-        return fill_gpus(self.rig, settings, self.pinned) if self.rig.gpus else settings
+        if not self.rig.gpus:
+            return settings
+        placed = fill_gpus(self.rig, settings, self.pinned)
+        # With nothing for them to do, the engine runs without our library.
+        return placed if computes_on_cpu(self.rig, placed) else replace(placed, kernels=False)
 
     def _in_ram(self, settings: Settings) -> Settings:
         """Weights that are repacked or uploaded are not mapped, which would hold them twice."""
@@ -84,7 +94,8 @@ class Placer:
             return replace(settings, mmap=True)
         if settings.repack and ("repack" in self.pinned or self._resident(settings)):
             return settings
-        plain = replace(settings, repack=False, mmap=not self.rig.gpus)
+        # Memory of its own can have huge pages, from which our operators read faster.
+        plain = replace(settings, repack=False, mmap=not (self.rig.gpus or settings.kernels))
         smallest = smallest_expert_cache(self.rig.shape, settings)
         if not smallest or self._resident(plain):
             return plain

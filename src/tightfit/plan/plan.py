@@ -24,6 +24,7 @@ class Capabilities:
     gpu_expert_cache: bool = False
     rpc: bool = False
     family: Family = "llama.cpp"
+    no_kernels: str | None = None  # why it cannot take our operators
 
 
 @dataclass(frozen=True)

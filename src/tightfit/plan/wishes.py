@@ -19,12 +19,16 @@ _DRAFT_TOKENS = 2
 def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) -> Settings:
     """The defaults with the user's pins on top. Raises BadInput where the pins contradict."""
     defaults = Settings(threads=machine.cores, vision=shape.projector_bytes > 0)
-    defaults = replace(defaults, pager_readers=readers_for(machine.disk))
+    defaults = replace(defaults, pager_readers=readers_for(machine.disk), kernels=True)
     if shape.draft_layers and engine.mtp:
         defaults = replace(defaults, spec_type="draft-mtp")
     settings = replace(defaults, **goal.pinned)
     refuse_changes(settings, defaults, NINFER_ONLY, "llama.cpp")
     _check_devices(settings, machine)
+    if engine.no_kernels:
+        settings = replace(settings, kernels=False)
+    if settings.kernels and "repack" not in goal.pinned:  # they beat every repacked kernel
+        settings = replace(settings, repack=False)
     for decide in (_context, _rope, _cache_types, _drafts, _gpu_expert_cache, _pager):
         settings = decide(shape, settings, goal)
     return settings

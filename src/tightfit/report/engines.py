@@ -35,7 +35,8 @@ def _described(description: Description) -> Iterator[str]:
         yield f"  devices  {'CPU only' if can.family == 'llama.cpp' else 'no NVIDIA card found'}"
     features = {"MTP": can.mtp, "GPU expert cache": can.gpu_expert_cache, "RPC": can.rpc}
     yield f"  has      {', '.join(name for name, has in features.items() if has) or 'no extras'}"
-    yield "  pager    " + (f"no: {can.no_pager}" if can.no_pager else "yes, checked at each start")
+    for name, obstacle in (("pager", can.no_pager), ("kernels", can.no_kernels)):
+        yield f"  {name:<8} " + (f"no: {obstacle}" if obstacle else "yes, checked at each start")
 
 
 def engines_json(inventory: Inventory) -> dict[str, Any]:

@@ -97,6 +97,7 @@ def _describe_settings(plan: Plan) -> str:
     words.append(f"{settings.threads} thread{'s' * (settings.threads > 1)}")
     if settings.spec_type != "none":
         words.append(f"drafts by {settings.spec_type.removeprefix('draft-')}")
+    words.append(f"kernels {'on' if settings.kernels else 'off'}")
     words.append(f"pager {'on' if settings.paged else 'off'}")
     return ", ".join(words)
 

@@ -58,23 +58,24 @@ class Chat:
 
     def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
         exchange, splitter = self.engine.api.exchange(request), EventSplitter()
+        failures = self.engine.failures
         try:
             with (
                 self.engine.client() as client,
                 client.stream("POST", "/v1/chat/completions", json=exchange.request) as response,
             ):
                 if response.is_error:
-                    raise self._refusal(json.loads(response.read())["error"])
+                    raise self._refusal(json.loads(response.read())["error"], failures)
                 for data in response.iter_bytes():
                     for event in splitter.feed(data):
                         if "error" in event:
-                            raise self._refusal(event["error"])
+                            raise self._refusal(event["error"], failures)
                         yield from exchange.take(event)
         except httpx.TransportError as error:
             raise self.engine.failure() from error
         yield from exchange.finish()
 
-    def _refusal(self, error: dict[str, Any]) -> TightfitError:
+    def _refusal(self, error: dict[str, Any], failures_before: int) -> TightfitError:
         if error.get("type") == "exceed_context_size_error":
             return BadInput(
                 f"The conversation has {error['n_prompt_tokens']:,} tokens and the context holds "
@@ -85,4 +86,4 @@ class Chat:
                 f"The conversation does not fit in {self.context:,} tokens: {error['message']}. "
                 "Shorten it, or start with a larger --context."
             )
-        return EngineError(self.engine.explain(error["message"]))
+        return EngineError(self.engine.explain(error["message"], failures_before))

@@ -1,6 +1,7 @@
 """The engine's own command that has a plan's settings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tightfit.engine.catalogue import choose_driver, choose_ninfer
@@ -12,6 +13,7 @@ from tightfit.errors import BadInput
 from tightfit.model.model import Model
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Setup
+from tightfit.settings import Goal
 
 _LLAMA_SERVER_DOOR = {
     "host": "--host",
@@ -20,6 +22,13 @@ _LLAMA_SERVER_DOOR = {
     "alias": "--alias",
 }
 _NOT_FOR_NINFER = ("ini", "llama-swap")
+
+
+def for_the_engine_alone(goal: Goal) -> Goal:
+    """Plan without our operators, so that the engine repacks its weights as it needs to."""
+    if goal.pinned.get("kernels"):
+        raise BadInput("--emit writes a command for the engine alone, which has no --kernels. Leave it out.")
+    return replace(goal, pinned={**goal.pinned, "kernels": False})
 
 
 def plain_command(model: Model, plan: Plan, setup: Setup, here: bool) -> tuple[str, list[Flag]]:

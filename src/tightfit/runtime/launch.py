@@ -11,9 +11,10 @@ from tightfit.engine.process import Engine
 from tightfit.errors import DoesNotFit, EngineError
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
-from tightfit.pager.hot_set import HotSet
-from tightfit.pager.job import PagerJob
-from tightfit.pager.weights import divide, preload
+from tightfit.native.hot_set import HotSet
+from tightfit.native.job import Job
+from tightfit.native.library import chosen_level
+from tightfit.native.weights import divide, preload
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import Rig
@@ -80,6 +81,7 @@ def launch(
             engine.stop()
             raise
         else:
+            _report_operators_off(engine, listener)
             found, rotates = attempt.survey, NO_ROTATION not in attempt.environment
             learnt = attempt.goal.ceilings
             return Running(
@@ -100,10 +102,10 @@ def _start(
     files = state_folder, request_log.path if request_log else None
     command = survey.driver.command(Launch(model, plan, *door, survey.setup.rpc, False, *files))
     environment = {**command.environment, **attempt.environment}
-    if settings.paged:
+    if settings.needs_library:
         environment |= _hand_over_job(engine, model, plan).environment
     engine.start(replace(command, environment=environment), cancelled=cancelled)
-    if engine.pager and not engine.pager.attached:
+    if engine.job and not engine.job.attached:
         evidence = "tightfit: the pager cannot attach: the engine did not load its library"
         raise EngineFailure("pager-unavailable", evidence, evidence)
     if plan.family == "llama.cpp":  # NInfer allocates what it was asked for, or does not start
@@ -111,14 +113,28 @@ def _start(
         _keep_buffers(engine, survey, plan)
 
 
-def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> PagerJob:
+def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> Job:
     settings = plan.settings
+    level = chosen_level() if settings.kernels else None
+    if not settings.paged:
+        engine.take_job(job := Job(level=level), None)
+        return job
     weights, hot_set = divide(model, settings, plan.machine.gpus), HotSet(model)
     hottest = hot_set.hottest_first(weights.layers)
-    job = PagerJob(weights, settings.expert_cache, settings.pager_readers, hottest)
-    engine.take_pager(job, hot_set)
+    job = Job(weights, settings.expert_cache, settings.pager_readers, hottest, level)
+    engine.take_job(job, hot_set)
     preload(weights.uploaded, wanted=lambda: not engine.stopped)
     return job
+
+
+def _report_operators_off(engine: Engine, listener: Listener) -> None:
+    kernels = engine.job.kernels if engine.job else None
+    if kernels and kernels.turned_off:
+        names = ", ".join(kernels.turned_off).replace("_", " ")
+        listener.notice(
+            f"These operators gave other results than this engine's, and are turned off: {names}. "
+            "The engine computes those parts itself, more slowly."
+        )
 
 
 def _check_context(engine: Engine, plan: Plan) -> None:

@@ -31,8 +31,8 @@ def recover(
 ) -> Attempt:
     """Each way out is taken a bounded number of times. Raises `failure` if none is left."""
     settings = attempt.plan.settings
-    if failure.code == "pager-unavailable" and settings.paged:
-        mapped = attempt.survey.without_pager(failure.evidence.split(": ", 2)[2])
+    if failure.code == "pager-unavailable" and settings.needs_library:
+        mapped = attempt.survey.without_library(failure.evidence.split(": ", 2)[2])
         return replace(attempt, survey=mapped, plan=mapped.plan(attempt.goal))
     quantised = max(block_values(settings.kv_k), block_values(settings.kv_v)) > 1
     if failure.code == "engine-aborted" and quantised and not attempt.environment:
@@ -75,7 +75,7 @@ def _with_less_memory(attempt: Attempt, devices: Sequence[str]) -> Attempt:
     before = attempt.survey
     fresh = survey(before.model, attempt.goal, before.setup)
     if reason := before.description.capabilities.no_pager:
-        fresh = fresh.without_pager(reason)
+        fresh = fresh.without_library(reason)
     goal = _lowered(attempt.goal, attempt.plan, devices, _KEPT[attempt.replans])
     return Attempt(fresh, goal, fresh.plan(goal), attempt.environment, attempt.replans + 1)
 

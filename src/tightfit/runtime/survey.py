@@ -76,8 +76,8 @@ class Survey:
         notices += [RPC_WARNING] if self.setup.rpc else []
         return replace(plan, notices=(*plan.notices, *notices))
 
-    def without_pager(self, reason: str) -> "Survey":
-        capabilities = replace(self.description.capabilities, no_pager=reason)
+    def without_library(self, reason: str) -> "Survey":
+        capabilities = replace(self.description.capabilities, no_pager=reason, no_kernels=reason)
         return replace(self, description=replace(self.description, capabilities=capabilities))
 
 

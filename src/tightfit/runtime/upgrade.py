@@ -3,7 +3,7 @@
 from tightfit.engine.install import Build, choose_build, installed
 from tightfit.errors import BadInput
 from tightfit.machine.nvml import nvidia_cards
-from tightfit.pager.attach import library_obstacle
+from tightfit.native.library import library_obstacle
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
 

@@ -34,11 +34,13 @@ async def status(host: Host, activity: Activity, store: Store | None) -> dict[st
         "conversations": saved,
     }
     if running := host.last:
-        pager = session and session.engine.pager
+        job = session.engine.job if session else None
+        pager, kernels = (job.pager, job.kernels) if job else (None, None)
         fields |= {
             "model": {"name": running.alias, "path": str(running.model.path)},
             "engine": {"name": running.engine_name, "pid": session and session.engine.pid},
             "plan": plan_json(running.plan),
-            "pager": asdict(pager.read()) if pager else None,
+            "pager": asdict(pager) if pager else None,
+            "kernels": asdict(kernels) if kernels else None,
         }
     return fields

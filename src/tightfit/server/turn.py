@@ -132,25 +132,26 @@ class Turn:
 
     async def _chunks(self) -> AsyncGenerator[Any]:
         exchange, splitter = self._session.engine.api.exchange(self._request), EventSplitter()
+        failures = self._session.engine.failures
         stream = self._session.client.stream("POST", self._call.path, json=exchange.request)
         async with stream as response:
             if response.is_error:
-                raise self._refusal(response.status_code, await response.aread())
+                raise self._refusal(response.status_code, await response.aread(), failures)
             if "event-stream" not in response.headers.get("content-type", ""):
                 yield json.loads(await response.aread())
                 return
             async for data in response.aiter_raw():
                 for chunk in splitter.feed(data):
                     if "error" in chunk:
-                        raise self._refusal(500, chunk)
+                        raise self._refusal(500, chunk, failures)
                     for ready in exchange.take(chunk):
                         yield ready
         for ready in await asyncio.to_thread(exchange.finish) if exchange.held else ():
             yield ready
 
-    def _refusal(self, status: int, body: bytes | dict[str, Any]) -> Refusal:
+    def _refusal(self, status: int, body: bytes | dict[str, Any], failures_before: int) -> Refusal:
         refusal = Refusal.from_engine(status, body)
-        refusal.message = self._session.engine.explain(refusal.message)
+        refusal.message = self._session.engine.explain(refusal.message, failures_before)
         return refusal
 
     async def _follow_progress(self, slot: Slot) -> None:

@@ -22,7 +22,8 @@ from tightfit.plan.plan import Capabilities
 from tightfit.settings import Family, Settings
 
 PROGRAM = "ninfer-serve"
-CAPABILITIES = Capabilities(no_pager="NInfer keeps its model on the card", family="ninfer")
+_ON_THE_CARD = "NInfer keeps its model on the card"
+CAPABILITIES = Capabilities(no_pager=_ON_THE_CARD, family="ninfer", no_kernels=_ON_THE_CARD)
 _OF_THE_FORK = ("--embedding-host", "--vision-max-tokens")
 _AN_HOUR_MS = 3_600_000
 _BUILD_IT = """\

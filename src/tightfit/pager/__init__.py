@@ -1,1 +1,0 @@
-"""The native expert cache and its Python handles."""

@@ -1,0 +1,78 @@
+"""Builds of the native code for tests: under sanitizers, and for Windows."""
+
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+NATIVE = Path(__file__).parents[2] / "src/tightfit/native"
+TESTS = Path(__file__).parents[1] / "native"
+STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Wconversion", "-Wpedantic", "-Werror", f"-I{NATIVE}"]
+MINGW = "x86_64-w64-mingw32-g++-posix"
+TABLES = {
+    level: NATIVE / f"operators/x86/{level.replace('-', '_')}.cpp"
+    for level in ("avx2", "avx-vnni", "avx512-vnni")
+}
+
+
+def missing(what):
+    """Skips the test; but CI installs everything, so there it fails."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}, which .ci/run installs")
+
+
+def need(*programs):
+    if not all(map(shutil.which, programs)):
+        missing(" and ".join(programs))
+
+
+def sources(*folders):
+    """Those of the library, but for the tables of kernels."""
+    return [path for folder in folders for path in sorted((NATIVE / folder).glob("*.cpp"))]
+
+
+def as_one_file(path, parts):
+    """Compiles several times faster, since the standard headers are read once."""
+    path.write_text("".join(f'#include "{part}"\n' for part in parts), encoding="utf-8")
+    return path
+
+
+def sanitized(kinds):
+    return ["-g1", f"-fsanitize={kinds}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+
+
+def build(target, compiler, units, flags, linking=()):
+    """A unit is a source file, or a list of one and its own flags."""
+
+    def compiled(numbered):
+        index, unit = numbered
+        result = target.with_name(f"{target.name}-{index}.o")
+        own = unit if isinstance(unit, list) else [unit]
+        subprocess.run([*command, "-c", *own, "-o", result], check=True)
+        return result
+
+    command = [compiler, *STRICT, "-pthread", *flags]
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(compiled, enumerate(units)))
+    subprocess.run([*command, *objects, *linking, "-o", target], check=True)
+    return target
+
+
+def fixed_addresses():
+    """Older sanitizers cannot start under the wider address randomisation of newer kernels."""
+    prefix = ["setarch", "-R"]
+    works = shutil.which("setarch") and subprocess.run([*prefix, "true"]).returncode == 0
+    return prefix if works else []
+
+
+@contextmanager
+def wine(folder):
+    """The start of a command that runs a Windows program."""
+    need(MINGW, "wine")
+    prefix = ["env", f"WINEPREFIX={folder / 'wine'}", "WINEDEBUG=-all"]
+    subprocess.run([*prefix, "wineboot"], check=True, stderr=subprocess.DEVNULL)
+    yield [*prefix, "wine"]
+    subprocess.run([*prefix, "wineserver", "--kill"])
