@@ -48,7 +48,10 @@ def programs(tmp_path_factory):
     parts = [*native.sources("operators"), native.TESTS / "operators_driver.cpp"]
     driver = native.as_one_file(folder / "driver.cpp", parts)
     only_avx2 = [driver, native.TABLES["avx2"]]
-    aliases = [f"-Wl,--defsym={mangled(name)}={mangled('kAvx2Kernels')}" for name, _ in VNNI_TABLES.values()]
+    aliases = [
+        f"-Wl,--defsym={mangled(name)}={mangled('kAvx2Kernels')}"
+        for name, _ in VNNI_TABLES.values()
+    ]
 
     def program(kind):
         target = folder / f"{kind}.exe"
@@ -56,7 +59,9 @@ def programs(tmp_path_factory):
             start = stack.enter_context(native.wine(folder))
             flags = ["-O2", "-static", "-Wa,-muse-unaligned-vector-move"]
             return [*start, native.build(target, native.MINGW, only_avx2, flags, aliases)]
-        units, linking = (only_avx2, aliases) if kind == "thread" else ([*map(table, LEVELS), driver], [])
+        units, linking = (
+            (only_avx2, aliases) if kind == "thread" else ([*map(table, LEVELS), driver], [])
+        )
         flags = ["-O1", *native.sanitized(kind)]
         return [*native.fixed_addresses(), native.build(target, "c++", units, flags, linking)]
 
@@ -70,7 +75,11 @@ def mangled(name):
 
 @pytest.fixture(
     scope="module",
-    params=[*(("address,undefined", level) for level in LEVELS), ("thread", "avx2"), ("windows", "avx2")],
+    params=[
+        *(("address,undefined", level) for level in LEVELS),
+        ("thread", "avx2"),
+        ("windows", "avx2"),
+    ],
     ids="-".join,
 )
 def run(request, programs):
@@ -168,14 +177,18 @@ def test_rows_longer_than_a_panel_and_more_inputs_than_a_share(run, name):
     kind, random = Type[name], np.random.default_rng(0)
     long = 4096 + max(gguf.GGML_QUANT_SIZES[kind][0], 96)
     check_products(run, 3, kind, uneven(random, 5, long), [uneven(random, 33, long)], [[*range(5)]])
-    check_products(run, 5, kind, uneven(random, 131, 256), [uneven(random, 35, 256)], [[*range(131)]])
+    check_products(
+        run, 5, kind, uneven(random, 131, 256), [uneven(random, 35, 256)], [[*range(131)]]
+    )
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_the_largest_values_overflow_no_sum(run, name):
     inputs = np.float32([[1] * 256, [-1] * 256] * 3)
     matrix = np.float32([[1] * 256, [-1] * 256] * 4)
-    matrix[2:4, ::16] *= -1.2  # so that the other values are at the top of the range, with an offset
+    matrix[
+        2:4, ::16
+    ] *= -1.2  # so that the other values are at the top of the range, with an offset
     matrix[4:6, ::16] *= -1
     check_products(run, 2, Type[name], inputs, [matrix] * 2, [[0, 1], [*range(6)]])
 
@@ -188,7 +201,16 @@ def attend(run, threads, queries, keys, values, kinds, mask=None, cells=None, si
     streams, tokens, heads, key_width = queries.shape
     (key_bytes, keys), (value_bytes, values) = map(quantised, (keys, values), kinds)
     depth, scale = keys.shape[1] if cells is None else cells.shape[1], key_width**-0.5
-    sizes = [streams, tokens, heads, keys.shape[2], depth, key_width, values.shape[3], *map(int, kinds)]
+    sizes = [
+        streams,
+        tokens,
+        heads,
+        keys.shape[2],
+        depth,
+        key_width,
+        values.shape[3],
+        *map(int, kinds),
+    ]
     fields = [f for array in (queries, key_bytes, value_bytes) for f in with_strides(array)]
     fields += with_strides(np.zeros((1, 0, 1, 0)) if mask is None else mask[:, :, None])
     fields += [np.int32([] if cells is None else cells), np.float32([] if sinks is None else sinks)]
@@ -197,7 +219,9 @@ def attend(run, threads, queries, keys, values, kinds, mask=None, cells=None, si
     if cells is not None:
         keys, values = keys[0][cells], values[0][cells]
     keys, values = (
-        np.nan_to_num(each, posinf=0, neginf=0).repeat(heads // each.shape[2], 2).transpose(0, 2, 1, 3)
+        np.nan_to_num(each, posinf=0, neginf=0)
+        .repeat(heads // each.shape[2], 2)
+        .transpose(0, 2, 1, 3)
         for each in (keys, values)
     )
     scores = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 1, 3, 2) * scale
@@ -244,7 +268,11 @@ def test_attention(run, kind, seed, threads):
     key_width, value_width = 32 * random.integers(1, 4, 2)
     listed = random.random() < 0.2
     cache = (1 if listed else streams, depth, kv_heads)
-    arrays = [(streams, tokens, kv_heads * group, key_width), (*cache, key_width), (*cache, value_width)]
+    arrays = [
+        (streams, tokens, kv_heads * group, key_width),
+        (*cache, key_width),
+        (*cache, value_width),
+    ]
     arrays = [uneven(random, *shape, spread=0.3) for shape in arrays]
     kinds = kind, kind if random.random() < 0.7 else CACHES[random.integers(3)]
     extras = {}

@@ -7,10 +7,10 @@
 #include <set>
 
 #include "cache/cache.h"
-#include "check.h"
 #include "cache/dense.h"
-#include "faults.h"
 #include "cache/feed.h"
+#include "check.h"
+#include "faults.h"
 
 using namespace tightfit;
 
@@ -92,7 +92,9 @@ TEST(one_slot_of_each_size_is_enough) {
     Fixture f(kSmallSlot + kLargeSlot, {kSmall, kLarge, kSmall});
     f.use_all();
     CHECK(f.counters.evictions == 3 * kExperts - 2);
-    CHECK(contains(error_of([] { Fixture(kSmallSlot + kLargeSlot - 1, {kSmall, kLarge}); }),
+    CHECK(contains(error_of([] {
+                       Fixture(kSmallSlot + kLargeSlot - 1, {kSmall, kLarge});
+                   }),
                    "at least"));
 }
 

@@ -10,10 +10,12 @@ namespace {
 
 // Adds the products of the small numbers in each 32-bit lane. Like the CPU, it wraps round.
 template <typename A, typename B>
-__attribute__((noinline)) void add_products(void* sums, const void* a, const void* b, size_t lanes) {
+__attribute__((noinline)) void add_products(void* sums, const void* a, const void* b,
+                                            size_t lanes) {
     constexpr size_t count = 4 / sizeof(A);
     for (size_t i = 0; i < lanes * count; ++i) {
-        const int product = load<A>(static_cast<const A*>(a) + i) * load<B>(static_cast<const B*>(b) + i);
+        const int product =
+            load<A>(static_cast<const A*>(a) + i) * load<B>(static_cast<const B*>(b) + i);
         uint32_t* sum = static_cast<uint32_t*>(sums) + i / count;
         store(sum, load<uint32_t>(sum) + static_cast<uint32_t>(product));
     }

@@ -55,7 +55,8 @@ struct Array {
     std::vector<uint64_t> strides = receive<uint64_t>();
 
     Rows rows() const {
-        return {bytes.empty() ? nullptr : bytes.data(), strides.at(0), strides.at(1), strides.at(2)};
+        return {bytes.empty() ? nullptr : bytes.data(), strides.at(0), strides.at(1),
+                strides.at(2)};
     }
 };
 
@@ -93,7 +94,8 @@ void attend(Attention& attention, size_t threads) {
     attention.begin({n[0], n[1], n[2], n[3], n[4], n[5], n[6], static_cast<Type>(n[7]),
                      static_cast<Type>(n[8]), queries.rows(), keys.rows(), values.rows(),
                      mask.rows(), cells.empty() ? nullptr : cells.data(),
-                     sinks.empty() ? nullptr : sinks.data(), factors[0], factors[1], output.data()});
+                     sinks.empty() ? nullptr : sinks.data(), factors[0], factors[1],
+                     output.data()});
     run(attention, threads);
     send(output);
 }

@@ -83,7 +83,11 @@ class EmbeddedDriver:
             raise diagnose(done.stdout.splitlines(), done.returncode)
         answer = json.loads(answers[0])
         hidden = _EXPORTS_NOTHING if sys.platform == "win32" else None
-        capabilities = Capabilities(no_pager=hidden or library_obstacle(), gpu_expert_cache=True, no_kernels=hidden or kernels_obstacle())
+        capabilities = Capabilities(
+            no_pager=hidden or library_obstacle(),
+            gpu_expert_cache=True,
+            no_kernels=hidden or kernels_obstacle(),
+        )
         devices = tuple(Gpu(**device) for device in answer["devices"])
         return Description(f"xllamacpp {answer['version']}", capabilities, devices)
 

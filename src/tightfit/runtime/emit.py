@@ -27,7 +27,9 @@ _NOT_FOR_NINFER = ("ini", "llama-swap")
 def for_the_engine_alone(goal: Goal) -> Goal:
     """Plan without our operators, so that the engine repacks its weights as it needs to."""
     if goal.pinned.get("kernels"):
-        raise BadInput("--emit writes a command for the engine alone, which has no --kernels. Leave it out.")
+        raise BadInput(
+            "--emit writes a command for the engine alone, which has no --kernels. Leave it out."
+        )
     return replace(goal, pinned={**goal.pinned, "kernels": False})
 
 

@@ -23,8 +23,8 @@ struct Counters {
     std::atomic<uint64_t> dense_bytes{};
     std::atomic<uint64_t> dense_locked{};
     std::atomic<uint64_t> wait_nanoseconds{};
-    std::atomic<uint64_t> expert_nanoseconds{};  // computing paged experts
-    std::atomic<uint64_t> graph_nanoseconds{};   // in the CPU's graphs, all told
+    std::atomic<uint64_t> expert_nanoseconds{};           // computing paged experts
+    std::atomic<uint64_t> graph_nanoseconds{};            // in the CPU's graphs, all told
     std::atomic<uint64_t> nodes_taken[kOperatorKinds]{};  // by our operators
     std::atomic<uint64_t> nodes_left[kOperatorKinds]{};   // to the engine's
     std::atomic<uint64_t> operators_off{};  // a bit for each kind that failed its check

@@ -40,7 +40,8 @@ DenseWeights::DenseWeights(const std::vector<Extent>& extents, int readers, Coun
 
 std::byte* DenseWeights::find(const File& file, std::string_view name, size_t bytes) {
     const auto found = copies_.find(name);
-    if (found == copies_.end() || found->second.file != &file || found->second.bytes != bytes) return nullptr;
+    if (found == copies_.end() || found->second.file != &file || found->second.bytes != bytes)
+        return nullptr;
     for (const std::shared_ptr<Read>& read : found->second.reads) {
         if (!read->wait().empty()) return nullptr;
     }

@@ -130,8 +130,8 @@ std::string file_behind(const void* address) {
         uintptr_t start = 0, end = 0;
         char dash;
         std::string access, offset, device, inode;
-        std::istringstream(line) >> std::hex >> start >> dash >> end >> access >> offset >> device >>
-            inode;
+        std::istringstream(line) >> std::hex >> start >> dash >> end >> access >> offset >>
+            device >> inode;
         if (start <= wanted && wanted < end) return device + " " + inode;
     }
     return "";

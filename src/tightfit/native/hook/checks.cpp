@@ -22,7 +22,9 @@ constexpr size_t kMemory = size_t{4} << 20;
 constexpr int kAllThreads = -1;
 // F16 and Q4_1 have no kernel, and so check the use of the engine's dot products.
 constexpr Type kQ4_1{3};
-constexpr Type kWeightTypes[] = {Type::kF32, Type::kF16, Type::kQ4_0, kQ4_1, Type::kQ5_0, Type::kQ8_0, Type::kQ2_K, Type::kQ3_K, Type::kQ4_K, Type::kQ5_K, Type::kQ6_K, Type::kIQ4_NL, Type::kIQ4_XS, Type::kMXFP4};
+constexpr Type kWeightTypes[] = {
+    Type::kF32,  Type::kF16,  Type::kQ4_0, kQ4_1,       Type::kQ5_0,   Type::kQ8_0,   Type::kQ2_K,
+    Type::kQ3_K, Type::kQ4_K, Type::kQ5_K, Type::kQ6_K, Type::kIQ4_NL, Type::kIQ4_XS, Type::kMXFP4};
 
 // The engine's functions that only the checks call.
 struct Builders {
@@ -35,7 +37,8 @@ struct Builders {
         RESOLVE(flash_attn_ext_add_sinks);
         RESOLVE(custom_4d);
 #undef RESOLVE
-        flash_attn_ext_rows = reinterpret_cast<decltype(flash_attn_ext_rows)>(find("ggml_flash_attn_ext_rows"));
+        flash_attn_ext_rows =
+            reinterpret_cast<decltype(flash_attn_ext_rows)>(find("ggml_flash_attn_ext_rows"));
         gated_delta_net = reinterpret_cast<decltype(gated_delta_net)>(find("ggml_gated_delta_net"));
     }
 
@@ -92,7 +95,8 @@ public:
         std::memcpy(ids->data, routed, sizeof routed);
         Tensor* weights = noise(Type::kQ4_K, 256, 20, 4);
         auto node = [&](int rows) {
-            return api_.mul_mat_id(context_.get(), weights, noise(Type::kF32, 256, rows, tokens), ids);
+            return api_.mul_mat_id(context_.get(), weights, noise(Type::kF32, 256, rows, tokens),
+                                   ids);
         };
         return agrees(node(1)) && agrees(node(choices));
     }
@@ -100,9 +104,10 @@ public:
     bool attention() {
         for (const auto& [type, tokens, cap] :
              {std::tuple(Type::kF16, 1, 0.0f), {Type::kQ8_0, 4, 2.0f}, {Type::kQ4_0, 11, 0.0f}}) {
-            Tensor* node = build_.flash_attn_ext(
-                context_.get(), noise(Type::kF32, kWidth, tokens, 6), noise(type, kWidth, kDepth, 2),
-                noise(type, kWidth, kDepth, 2), causal_mask(), 0.25f, 0, cap);
+            Tensor* node =
+                build_.flash_attn_ext(context_.get(), noise(Type::kF32, kWidth, tokens, 6),
+                                      noise(type, kWidth, kDepth, 2),
+                                      noise(type, kWidth, kDepth, 2), causal_mask(), 0.25f, 0, cap);
             build_.flash_attn_ext_add_sinks(node, noise(Type::kF32, 6, 1, 1, 1, 4));
             if (!agrees(node)) return false;
         }
@@ -123,7 +128,8 @@ public:
     bool has_delta_net() {
         if (!build_.gated_delta_net) return false;
         Tensor* one = noise(Type::kF32, 1, 1);
-        return build_.gated_delta_net(context_.get(), one, one, one, one, one, one, 3)->op_params[0] == 3;
+        return build_.gated_delta_net(context_.get(), one, one, one, one, one, one, 3)
+                   ->op_params[0] == 3;
     }
 
     bool delta_net() {
@@ -132,9 +138,10 @@ public:
             return noise(Type::kF32, width, count, tokens, streams, spread);
         };
         auto node = [&](int states_kept) {
-            return build_.gated_delta_net(context_.get(), rows(kWidth, 2, 4), rows(kWidth, 2, 0.125f),
-                                          rows(kWidth, heads, 1), rows(1, heads, 0.3f), rows(1, heads, 1),
-                                          noise(Type::kF32, kWidth, kWidth, heads, streams), states_kept);
+            return build_.gated_delta_net(
+                context_.get(), rows(kWidth, 2, 4), rows(kWidth, 2, 0.125f), rows(kWidth, heads, 1),
+                rows(1, heads, 0.3f), rows(1, heads, 1),
+                noise(Type::kF32, kWidth, kWidth, heads, streams), states_kept);
         };
         return agrees(node(1)) && agrees(node(2));
     }
@@ -142,10 +149,12 @@ public:
 private:
     static constexpr int kWidth = 32, kDepth = 320, kMaskRows = 64;
 
-    Tensor* tensor_of(const std::vector<float>& values, Type type, int ne0, int ne1, int ne2, int ne3) {
+    Tensor* tensor_of(const std::vector<float>& values, Type type, int ne0, int ne1, int ne2,
+                      int ne3) {
         const int number = static_cast<int>(type);
         Tensor* tensor = build_.new_tensor_4d(context_.get(), number, ne0, ne1, ne2, ne3);
-        build_.quantize_chunk(number, values.data(), tensor->data, 0, ne1 * ne2 * ne3, ne0, nullptr);
+        build_.quantize_chunk(number, values.data(), tensor->data, 0, ne1 * ne2 * ne3, ne0,
+                              nullptr);
         return tensor;
     }
 
@@ -208,9 +217,11 @@ void enable_operators(Operators& operators, const operators::Kernels& kernels, c
     };
     judge(kAttentionNodes, checks.attention() && (!trust.cell_lists || checks.cell_lists()));
     judge(kMatrixNodes, checks.matrices());
-    judge(kExpertNodes, trust.kinds[kMatrixNodes] && checks.experts());  // they have the same kernels
+    judge(kExpertNodes,
+          trust.kinds[kMatrixNodes] && checks.experts());  // they have the same kernels
     if (trust.kinds[kDeltaNodes]) judge(kDeltaNodes, checks.delta_net());
-    for (auto* counts : {counters.nodes_taken, counters.nodes_left}) std::fill_n(counts, kOperatorKinds, 0);
+    for (auto* counts : {counters.nodes_taken, counters.nodes_left})
+        std::fill_n(counts, kOperatorKinds, 0);
 }
 
 }  // namespace tightfit

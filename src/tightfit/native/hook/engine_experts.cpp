@@ -28,7 +28,7 @@ Tensor reshaped(const Tensor& model, void* data, size_t ne0, size_t ne1, size_t 
 }  // namespace
 
 ggml::Status EngineExperts::compute(const std::vector<Product>& products,
-                                   const ggml::NodeRunner& run) {
+                                    const ggml::NodeRunner& run) {
     size_t floats = 0;
     for (const Product& product : products) {
         const size_t rows = product.rows->size();

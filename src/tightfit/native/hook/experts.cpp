@@ -45,7 +45,8 @@ void Experts::note_mapping(const ggml::Tensor& weights, const File& file) {
     const auto found = stack_by_name_.find(std::string_view(weights.name));
     if (found == stack_by_name_.end()) return;
     const Stack& stack = stacks_[found->second];
-    if (stack.file == &file && weights.ne[2] == stack.experts && weights.nb[2] == stack.matrix_bytes)
+    if (stack.file == &file && weights.ne[2] == stack.experts &&
+        weights.nb[2] == stack.matrix_bytes)
         stack_by_address_[reinterpret_cast<uintptr_t>(weights.data)] = found->second;
 }
 

@@ -65,7 +65,8 @@ struct InitParams {
 // How the CPU backend multiplies a type of weights.
 struct CpuTraits {
     void (*from_float)(const float*, void*, int64_t count);
-    void (*vec_dot)(int count, float* result, size_t, const void*, size_t, const void*, size_t, int);
+    void (*vec_dot)(int count, float* result, size_t, const void*, size_t, const void*, size_t,
+                    int);
     int vec_dot_type;  // of the input
 };
 

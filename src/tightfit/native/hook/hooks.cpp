@@ -74,7 +74,8 @@ struct State {
         : api(find), layout(prove_layout(api)), counters(*job.counters) {
         if (job.pool_bytes) paging.emplace(job, operators, layout);
         if (!job.kernel_level) return;
-        const auto* kernels = operators::kernels_at(static_cast<operators::Level>(job.kernel_level));
+        const auto* kernels =
+            operators::kernels_at(static_cast<operators::Level>(job.kernel_level));
         if (!kernels) throw std::runtime_error("this CPU cannot run the chosen kernels");
         enable_operators(operators, *kernels, api, find, layout, counters);
     }
@@ -237,15 +238,16 @@ void install_hooks(ggml::FindSymbol find) {
 
     stay_loaded();
     for (size_t i = 0; i < api.backend_dev_count(); ++i) {
-        state->init_backend.replace(api.backend_dev_get(i), layout.init_backend, guarded<init_backend>);
+        state->init_backend.replace(api.backend_dev_get(i), layout.init_backend,
+                                    guarded<init_backend>);
     }
     state->allocate_buffer.replace(api.backend_dev_buffer_type(layout.cpu), layout.allocate_buffer,
                                    guarded<allocate_buffer>);
     if (state->paging) {
         refuse_prefetching();
         state->wrap_memory.replace(layout.cpu, layout.wrap_memory, guarded<wrap_memory>);
-        state->find_procedure.replace(api.backend_dev_backend_reg(layout.cpu), layout.find_procedure,
-                                      guarded<find_procedure>);
+        state->find_procedure.replace(api.backend_dev_backend_reg(layout.cpu),
+                                      layout.find_procedure, guarded<find_procedure>);
     }
     state->counters.attached = 1;
 }

@@ -72,7 +72,13 @@ Job read_job() {
         return list;
     };
 
-    Job job{static_cast<Counters*>(map_start(path, shared_bytes)), number(), number(), number(), {}, {}, {}};
+    Job job{static_cast<Counters*>(map_start(path, shared_bytes)),
+            number(),
+            number(),
+            number(),
+            {},
+            {},
+            {}};
     if (!job.counters) throw std::runtime_error("its counters cannot be mapped");
     auto* uses = reinterpret_cast<std::atomic<uint64_t>*>(job.counters + 1) + 1;
     job.layers.resize(number());

@@ -1,5 +1,6 @@
-// What to page, and which kernels to use. The gateway's process writes it to a file (job.py), which TIGHTFIT_NATIVE_JOB names:
-// the counters, the number of use counters and those, and then these fields as text.
+// What to page, and which kernels to use. The gateway's process writes it to a file (job.py), which
+// TIGHTFIT_NATIVE_JOB names: the counters, the number of use counters and those, and then these
+// fields as text.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +27,7 @@ struct Job {
         uint64_t layer, expert, per_million_tokens;
     };
 
-    Counters* counters;  // mapped until the process ends
+    Counters* counters;     // mapped until the process ends
     uint64_t kernel_level;  // 0 for the engine's arithmetic
     uint64_t pool_bytes;    // 0 for no pager
     uint64_t readers;

@@ -43,7 +43,8 @@ float float_parameter(const Tensor& node, int index) {
 
 // A dimension of one serves all streams.
 Rows rows_of(const Tensor& tensor, int row, int head) {
-    return {tensor.address(0), tensor.nb[row], tensor.nb[head], tensor.ne[3] > 1 ? tensor.nb[3] : 0};
+    return {tensor.address(0), tensor.nb[row], tensor.nb[head],
+            tensor.ne[3] > 1 ? tensor.nb[3] : 0};
 }
 
 }  // namespace
@@ -100,7 +101,8 @@ std::optional<operators::AttentionInputs> read_attention(const Tensor& node, boo
         static_cast<float*>(node.data)};
     // A single query for each KV head has nothing to share, and the engine is as fast there.
     const bool is_faster = inputs.tokens * inputs.group() > 1;
-    return is_faster && operators::Attention::supports(inputs) ? std::optional(inputs) : std::nullopt;
+    return is_faster && operators::Attention::supports(inputs) ? std::optional(inputs)
+                                                               : std::nullopt;
 }
 
 std::optional<operators::DeltaInputs> read_delta_net(const Tensor& node) {

@@ -170,7 +170,8 @@ void Operators::begin_matmul(const Tensor& node) {
     workers_->matmul.begin(static_cast<Type>(weights.type), weights.size(0),
                            {traits_(traits.vec_dot_type)->from_float, traits.vec_dot,
                             api_.row_size(traits.vec_dot_type, weights.ne[0])});
-    for (size_t row = 0; row < rows_in(input); ++row) workers_->matmul.add_input(row_at(input, row));
+    for (size_t row = 0; row < rows_in(input); ++row)
+        workers_->matmul.add_input(row_at(input, row));
 }
 
 void Operators::add_matrix(const Tensor& node) {
@@ -185,7 +186,8 @@ void Operators::add_expert(const Product& product) {
     const size_t per_token = node.src[1]->size(1);
     workers_->matmul.add_matrix(product.weights, node.src[0]->size(1), node.src[0]->nb[1]);
     for (Row row : *product.rows)
-        workers_->matmul.add_product(row.token * per_token + row.choice % per_token, address(node, row));
+        workers_->matmul.add_product(row.token * per_token + row.choice % per_token,
+                                     address(node, row));
 }
 
 }  // namespace tightfit

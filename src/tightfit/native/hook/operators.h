@@ -53,7 +53,7 @@ private:
         Operators* owner;
         OperatorKind kind;
         ggml::Tensor** originals;
-        size_t count;  // 0 if the operator is set up already
+        size_t count;                  // 0 if the operator is set up already
         operators::Operator* planned;  // null if that failed
         std::atomic<bool> ready;
     };

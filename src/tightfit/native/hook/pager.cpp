@@ -111,7 +111,8 @@ ggml::Status Pager::compute_experts(const Work& work, Feed& feed, const Routing&
             }
             if (batch.empty()) break;
             const Stopwatch computing(counters_.expert_nanoseconds);
-            status = is_ours ? operators_.compute_experts(batch, run) : engine_experts_.compute(batch, run);
+            status = is_ours ? operators_.compute_experts(batch, run)
+                             : engine_experts_.compute(batch, run);
         }
         if (status != ggml::kSuccess) return status;
         for (const PagedNode& paged : nodes) clear_rows(**paged.place, routing.unrouted);

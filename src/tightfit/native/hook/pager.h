@@ -16,7 +16,11 @@ namespace tightfit {
 class Pager {
 public:
     Pager(Experts& experts, Operators& operators, const Layout& layout, Counters& counters)
-        : experts_(experts), operators_(operators), layout_(layout), counters_(counters), shared_(layout, operators) {}
+        : experts_(experts),
+          operators_(operators),
+          layout_(layout),
+          counters_(counters),
+          shared_(layout, operators) {}
 
     // Throws if an expert cannot be read. The graph is left as it was found.
     ggml::Status compute(const ggml::NodeRunner&);
@@ -28,8 +32,8 @@ private:
     };
     using Layer = std::vector<PagedNode>;  // the nodes that follow one router's choice
 
-    // A layer's work, expert by expert. Neighbours that share their input (gate and up) form a stage:
-    // neither waits for the other.
+    // A layer's work, expert by expert. Neighbours that share their input (gate and up) form a
+    // stage: neither waits for the other.
     struct Work {
         std::vector<Layer> stages;
         std::vector<Product> products;

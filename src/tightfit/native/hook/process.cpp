@@ -111,7 +111,8 @@ void* find_loaded_symbol(const char* name) { return dlsym(RTLD_DEFAULT, name); }
 
 void* find_symbol_beside(void* neighbour, const char* name) {
     Dl_info owner;
-    void* library = dladdr(neighbour, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+    void* library =
+        dladdr(neighbour, &owner) ? dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
     return library ? dlsym(library, name) : nullptr;
 }
 

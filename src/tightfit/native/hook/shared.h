@@ -12,7 +12,8 @@ namespace tightfit {
 
 class SharedExpert {
 public:
-    SharedExpert(const Layout& layout, Operators& operators) : layout_(layout), operators_(operators) {}
+    SharedExpert(const Layout& layout, Operators& operators)
+        : layout_(layout), operators_(operators) {}
 
     // Looks among the nodes from `next` to `end` for those that read `input`, and computes them.
     ggml::Status compute_early(const ggml::Tensor& input, ggml::Tensor** next, ggml::Tensor** end,

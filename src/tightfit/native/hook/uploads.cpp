@@ -27,8 +27,7 @@ bool Uploads::defer(const Gpu& gpu, ggml::Tensor* to, const void* from, size_t o
 
     const size_t end = offset + size - padding;
     for (; offset < end; offset += bytes) {
-        deferred_[gpu.backend].push_back(
-            {to, offset, *found, static_cast<int>(offset / bytes)});
+        deferred_[gpu.backend].push_back({to, offset, *found, static_cast<int>(offset / bytes)});
     }
     if (padding) gpu.set_tensor(gpu.backend, to, kPadding, end, padding);
     return true;

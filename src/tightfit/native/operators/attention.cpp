@@ -88,7 +88,8 @@ void Attention::merge(const AttentionPart& part, size_t first_partial) const {
             largest = std::max(largest, partial(chunk)[kLargestScore]);
         float total = std::exp2(sink - largest);
         for (size_t chunk = 0; chunk < chunks_; ++chunk)
-            total += std::exp2(partial(chunk)[kLargestScore] - largest) * partial(chunk)[kWeightSum];
+            total +=
+                std::exp2(partial(chunk)[kLargestScore] - largest) * partial(chunk)[kWeightSum];
 
         float* output = inputs_.output + (token * inputs_.heads + head) * width;
         std::fill_n(output, width, 0.0f);

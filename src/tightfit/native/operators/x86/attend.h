@@ -97,7 +97,8 @@ struct Steps {
     static void add_values(const AttentionInputs& inputs, const Tile& tile, const Bundle& bundle) {
         alignas(64) int32_t weights[kTileCells / 2 * kLanes];
         F fade[vectors], scale[vectors];
-        for (size_t v = 0; v < vectors; ++v) weigh(tile, bundle, v * lanes, weights, fade[v], scale[v]);
+        for (size_t v = 0; v < vectors; ++v)
+            weigh(tile, bundle, v * lanes, weights, fade[v], scale[v]);
         for (size_t number = 0; number < inputs.value_width; number += kRows) {
             I sums[kRows][vectors] = {};
             word_tile<Isa, lanes>(tile.words + number, 1, padded_width(inputs.value_width), weights,
@@ -133,13 +134,15 @@ struct Steps {
             most = larger(most, scaled);
         }
         store(bundle.largest + lane, largest);
-        store(bundle.weight_sum + lane, Isa::fma(load<F>(bundle.weight_sum + lane), fade, weight_sum));
+        store(bundle.weight_sum + lane,
+              Isa::fma(load<F>(bundle.weight_sum + lane), fade, weight_sum));
 
         scale = larger(most * (1 / 32'000.0f), scaled_sum * (1 / kLargestSum));
         const F inverse = scale > 0.0f ? 1.0f / scale : F{}, half = splat<F>(0.5f);
         for (size_t cell = 0; cell < kTileCells; cell += 2) {
             const I first = convert<I>(Isa::fma(load<F>(scores + cell * kLanes), inverse, half));
-            const I next = convert<I>(Isa::fma(load<F>(scores + (cell + 1) * kLanes), inverse, half));
+            const I next =
+                convert<I>(Isa::fma(load<F>(scores + (cell + 1) * kLanes), inverse, half));
             store(words + cell / 2 * kLanes + lane, first | next << 16);
         }
     }
@@ -200,7 +203,8 @@ private:
             for (size_t lane = 0; lane < bundle.queries; ++lane) {
                 const size_t query = part_.first_query + first + lane;
                 const std::byte* row = inputs_.queries.at(
-                    query / group, (part_.first_kv_head + head) * group + query % group, part_.stream);
+                    query / group, (part_.first_kv_head + head) * group + query % group,
+                    part_.stream);
                 bundle.scale[lane] = widen_query(row, bundle.words + lane, lanes);
             }
         }
@@ -215,9 +219,10 @@ private:
         const float scale = std::max(sum_of(sum) / kLargestSum, largest_of(most) / 32'000);
         const float inverse = scale > 1e-30f ? 1 / scale : 0;
         for (size_t i = 0; i < inputs_.key_width; i += 16) {
-            const I8 pairs = I8(
-                round_to_words(load<F8>(row + 4 * i) * inverse, load<F8>(row + 4 * i + 32) * inverse));
-            UNROLL for (size_t pair = 0; pair < 8; ++pair) words[(i / 2 + pair) * stride] = pairs[pair];
+            const I8 pairs = I8(round_to_words(load<F8>(row + 4 * i) * inverse,
+                                               load<F8>(row + 4 * i + 32) * inverse));
+            UNROLL for (size_t pair = 0; pair < 8; ++pair) words[(i / 2 + pair) * stride] =
+                pairs[pair];
         }
         return scale * inputs_.scale * kLog2E;
     }
@@ -269,7 +274,8 @@ private:
     size_t cache_row(size_t cell) const {
         const size_t index = tile_.first_cell + std::min(cell, tile_.cells - 1);
         if (!inputs_.cells) return index;
-        return static_cast<size_t>(std::max(inputs_.cells[part_.stream * inputs_.depth + index], 0));
+        return static_cast<size_t>(
+            std::max(inputs_.cells[part_.stream * inputs_.depth + index], 0));
     }
 
     // Also starts fetching the same row of the next tile.
@@ -296,8 +302,8 @@ private:
         auto* rows = reinterpret_cast<int16_t*>(pairs + kTileCells / 2 * padded_width(width));
         for (size_t cell = 0; cell < kTileCells; cell += 2, pairs += padded_width(width)) {
             for (size_t i = 0; i < 2; ++i) {
-                tile_.scales[cell + i] =
-                    widen(inputs_.values, inputs_.value_type, width, head, cell + i, rows + i * width);
+                tile_.scales[cell + i] = widen(inputs_.values, inputs_.value_type, width, head,
+                                               cell + i, rows + i * width);
             }
             for (size_t i = 0; i < width; i += 16) {
                 const Bytes first = load<Bytes>(rows + i), second = load<Bytes>(rows + width + i);
@@ -341,7 +347,8 @@ private:
                 partial[kLargestScore] = bundle.largest[lane];
                 partial[kWeightSum] = bundle.weight_sum[lane];
                 partial += kPartialHeader;
-                for (size_t i = 0; i < inputs_.value_width; ++i) *partial++ = bundle.sums[i * lanes + lane];
+                for (size_t i = 0; i < inputs_.value_width; ++i)
+                    *partial++ = bundle.sums[i * lanes + lane];
             }
         }
         return partial;

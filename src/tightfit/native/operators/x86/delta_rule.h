@@ -32,7 +32,8 @@ void delta_rule(const DeltaInputs& in, size_t stream, size_t head, size_t first_
             products = Isa::fma(load<F8>(key + 4 * i), load<F8>(query + 4 * i), products);
         const float overlap = sum_of(products);
 
-        float* output = in.output + ((stream * in.tokens + token) * in.heads + head) * width + first_row;
+        float* output =
+            in.output + ((stream * in.tokens + token) * in.heads + head) * width + first_row;
         const size_t age = std::min(in.tokens - 1 - token, in.states_kept - 1);
         float* next = in.new_states + age * state_size + offset;
         for (size_t row = 0; row < kDeltaRows; row += 4) {
@@ -56,7 +57,8 @@ void delta_rule(const DeltaInputs& in, size_t stream, size_t head, size_t first_
                 const F8 keys = load<F8>(key + 4 * i);
                 UNROLL for (size_t r = 0; r < 4; ++r) {
                     const size_t at = (row + r) * width + i;
-                    store(next + at, Isa::fma(keys, splat<F8>(deltas[r]), load<F8>(state + at) * fade));
+                    store(next + at,
+                          Isa::fma(keys, splat<F8>(deltas[r]), load<F8>(state + at) * fade));
                 }
             }
         }

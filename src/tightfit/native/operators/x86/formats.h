@@ -71,8 +71,8 @@ INLINE Factors packed_factors(const std::byte* block) {
     const __m128i head = load<__m128i>(block);
     const __m128i low = _mm_srlv_epi32(_mm_shuffle_epi32(head, 0xed), _mm_setr_epi32(0, 0, 0, 4));
     const __m128i high = _mm_srli_epi32(_mm_shuffle_epi32(head, 0xa5), 2);
-    const __m128i both = (low & _mm_set1_epi64x(0x0f0f0f0f3f3f3f3f)) |
-                         (high & _mm_set1_epi64x(0x3030303000000000));
+    const __m128i both =
+        (low & _mm_set1_epi64x(0x0f0f0f0f3f3f3f3f)) | (high & _mm_set1_epi64x(0x3030303000000000));
     const F8 scales = convert<F8>(I8(_mm256_cvtepu8_epi32(both)));
     const F8 minimums = convert<F8>(I8(_mm256_cvtepu8_epi32(_mm_unpackhi_epi64(both, both))));
     const F8 pair = _mm256_cvtph_ps(_mm_set1_epi32(load<int32_t>(block)));
@@ -105,9 +105,12 @@ struct Q3_K : Format<110, 7, 2> {
 
     // Sixteen scales of 6 bits: eight bytes of nibbles, and four of the upper bits.
     static INLINE Factors factors(const std::byte* block) {
-        const __m128i nibbles = _mm_srlv_epi32(_mm_set1_epi64x(load<long long>(block + 96)), _mm_setr_epi32(0, 0, 4, 4));
-        const __m128i upper = _mm_srlv_epi32(_mm_set1_epi32(load<int32_t>(block + 104)), _mm_setr_epi32(0, 2, 4, 6));
-        const __m128i scales = (nibbles & _mm_set1_epi8(15)) | _mm_slli_epi32(upper & _mm_set1_epi8(3), 4);
+        const __m128i nibbles = _mm_srlv_epi32(_mm_set1_epi64x(load<long long>(block + 96)),
+                                               _mm_setr_epi32(0, 0, 4, 4));
+        const __m128i upper =
+            _mm_srlv_epi32(_mm_set1_epi32(load<int32_t>(block + 104)), _mm_setr_epi32(0, 2, 4, 6));
+        const __m128i scales =
+            (nibbles & _mm_set1_epi8(15)) | _mm_slli_epi32(upper & _mm_set1_epi8(3), 4);
         return paired(_mm_sub_epi8(scales, _mm_set1_epi8(32)), splat_half(block + 108), 4);
     }
 };

@@ -56,7 +56,8 @@ INLINE void unpack_block(const std::byte* const (&blocks)[8], Group* groups, siz
 
 // Past the strip's end, its last row is repeated.
 template <typename Isa, typename Format, typename Group>
-void unpack(const Strip& strip, size_t first_row, size_t first_column, size_t groups, Group* panel) {
+void unpack(const Strip& strip, size_t first_row, size_t first_column, size_t groups,
+            Group* panel) {
     for (size_t lane = 0; lane < Group::kRows; lane += 8) {
         for (size_t group = 0; group < groups; group += 8) {
             const size_t offset = (first_column / kBlock + group / 8) * Format::kBytes;
@@ -68,7 +69,8 @@ void unpack(const Strip& strip, size_t first_row, size_t first_column, size_t gr
                 UNROLL for (size_t line = 0; line < Format::kBytes; line += 64) {
                     prefetch_to_l2(blocks[i], Group::kRows * strip.row_bytes + line);
                 }
-                if (groups - group < 8) blocks[i] = padded<Format>(blocks[i], groups - group, room[i]);
+                if (groups - group < 8)
+                    blocks[i] = padded<Format>(blocks[i], groups - group, room[i]);
             }
             unpack_block<Isa, Format>(blocks, panel + group, lane);
         }
@@ -184,7 +186,8 @@ void gemm(const Strip& strip, std::byte* scratch) {
             unpack<Isa, Format>(strip, row, column, groups, panel);
             const Target target{row, std::min(Group::kRows, strip.end_row - row), column / kBlock,
                                 groups};
-            tiles<Isa, largest, Format::kParts, count>(panel, strip.pairs, strip.pair_count, target);
+            tiles<Isa, largest, Format::kParts, count>(panel, strip.pairs, strip.pair_count,
+                                                       target);
         }
     }
 }

@@ -57,7 +57,8 @@ INLINE void add_block(const std::byte* block, const InputBlock* const (&inputs)[
                                        factors.offsets[1] * load<F8>(input.half_sums[1]));
             totals[i] += Isa::fma(sum, scales, -offset);
         } else {
-            totals[i] = Isa::fma(convert<F8>(first + second), factors.scales[0] * scales, totals[i]);
+            totals[i] =
+                Isa::fma(convert<F8>(first + second), factors.scales[0] * scales, totals[i]);
             if (Format::kLargest != kSigned)
                 totals[i] = Isa::fma(-factors.offsets[0], load<F8>(input.sums), totals[i]);
         }
@@ -84,7 +85,8 @@ void gemv(const Strip& strip) {
         }
         if (last_groups) {
             std::byte room[Format::kBytes];
-            add_block<Isa, Format>(padded<Format>(block, last_groups, room), inputs, blocks, totals);
+            add_block<Isa, Format>(padded<Format>(block, last_groups, room), inputs, blocks,
+                                   totals);
         }
         UNROLL for (size_t i = 0; i < count; ++i) strip.pairs[i].output[row] = sum_of(totals[i]);
     }

@@ -20,7 +20,8 @@ void quantize(const float* row, size_t columns, InputBlock* blocks) {
         UNROLL for (size_t i = 0; i < 4; ++i) whole[i] = _mm256_cvtps_epi32(floats[i] * inverse);
         const Bytes packed = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]),
                                                 _mm256_packs_epi32(whole[2], whole[3]));
-        const I8 values = I8(_mm256_permutevar8x32_epi32(packed, Bytes(I8{0, 4, 1, 5, 2, 6, 3, 7})));
+        const I8 values =
+            I8(_mm256_permutevar8x32_epi32(packed, Bytes(I8{0, 4, 1, 5, 2, 6, 3, 7})));
         I8 sums = widen_words(multiply_bytes(splat<I8>(0x01010101), values));
         sums = add_neighbours(sums, sums);
         sums = add_neighbours(sums, sums);

@@ -154,7 +154,9 @@ INLINE I8 multiply_signed_bytes(I8 a, I8 b) {
 
 INLINE I8 add_words(I8 a, I8 b) { return I8(_mm256_add_epi16(Bytes(a), Bytes(b))); }
 
-INLINE I8 widen_words(I8 words) { return I8(_mm256_madd_epi16(Bytes(words), _mm256_set1_epi16(1))); }
+INLINE I8 widen_words(I8 words) {
+    return I8(_mm256_madd_epi16(Bytes(words), _mm256_set1_epi16(1)));
+}
 
 // 2 to the power of x <= 0, to within 3e-7. Below 2^-40 it is 0, which keeps denormals away.
 template <typename Isa, size_t lanes>

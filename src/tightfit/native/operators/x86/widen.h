@@ -63,12 +63,15 @@ float widen_blocks(const std::byte* row, size_t width, int16_t* words) {
 }
 
 Widen widener(Type type) {
-    return type == Type::kF16 ? widen_f16 : type == Type::kQ8_0 ? widen_blocks<Q8_0> : widen_blocks<Q4_0>;
+    return type == Type::kF16    ? widen_f16
+           : type == Type::kQ8_0 ? widen_blocks<Q8_0>
+                                 : widen_blocks<Q4_0>;
 }
 
 size_t cache_row_bytes(Type type, size_t width) {
-    return type == Type::kF16 ? 2 * width
-                              : width * (type == Type::kQ8_0 ? Q8_0::kBytes : Q4_0::kBytes) / kBlock;
+    return type == Type::kF16
+               ? 2 * width
+               : width * (type == Type::kQ8_0 ? Q8_0::kBytes : Q4_0::kBytes) / kBlock;
 }
 
 }  // namespace
