@@ -48,6 +48,9 @@ class _BenchCommand(ModelCommand):
 )
 @click.option("-d", "--n-depth", type=_COUNTS, help="Tokens already in the context. Default: 0.")
 @click.option(
+    "--fill", is_flag=True, help="Really fill each depth, even where that takes minutes or hours."
+)
+@click.option(
     "-r", "--repetitions", type=Parsed(whole(1, 1000), "N"), help="Default: 5, or 3 with --suite."
 )
 @click.option("--no-warmup", is_flag=True, help="Time the first request too.")
@@ -140,7 +143,7 @@ def _measure(values: dict[str, Any]) -> Run:
         *(values.pop("n_depth") or [0], suites, ids.name if ids else corpus.NAME),
     )
     repetitions = values.pop("repetitions") or (3 if suites else 5)
-    job = Bench(workloads, repetitions, not values.pop("no_warmup"), ids, say)
+    job = Bench(workloads, repetitions, not values.pop("no_warmup"), ids, say, values.pop("fill"))
     run, is_stored = Run.begin(), False
     try:
         for result in (_of_server if values["url"] else _of_model)(job, values):
@@ -172,6 +175,5 @@ def _of_model(job: Bench, values: dict[str, Any]) -> Iterator[Result]:
     for varied, request in variants:
         found = survey(model, request.goal, request.setup)
         suited = replace(request, goal=job.suited_goal(found, request.goal))
-        yield from job.on_engine(
-            found, partial(start_surveyed, found, suited, values["verbose"]), varied
-        )
+        start = partial(start_surveyed, found, suited, values["verbose"], None)
+        yield from job.on_engine(found, start, varied)

@@ -33,7 +33,9 @@ from tightfit.units import parse_duration
     default="chat",
     help="The kind of turn to make fast. Default: chat.",
 )
-@click.option("--fill", is_flag=True, help="Then fill the whole context, however long that takes.")
+@click.option(
+    "--fill", is_flag=True, help="Then really fill the whole context, however long that takes."
+)
 @click.option("--fresh", is_flag=True, help="Do not resume an interrupted run.")
 @click.option("--forget", is_flag=True, help="Only remove MODEL's profiles.")
 @verbose_option

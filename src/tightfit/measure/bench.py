@@ -4,16 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 from tightfit.errors import BadInput, TightfitError
-from tightfit.measure import facts
+from tightfit.home import home
+from tightfit.measure import corpus, facts
 from tightfit.measure.ids import Ids
 from tightfit.measure.privacy import anonymous
 from tightfit.measure.recall import Recalled, check_recall
 from tightfit.measure.result import Result
 from tightfit.measure.runner import WARM_UP_REPETITION, Runner
 from tightfit.measure.sample import Sample
+from tightfit.measure.scratch import scratch_in
+from tightfit.measure.shortcut import SHORT_PROMPT, Shortcut
+from tightfit.measure.stretch import CannotStretch
+from tightfit.measure.stretcher import Stretcher
 from tightfit.measure.target import Target
 from tightfit.measure.targets import engine_target
 from tightfit.measure.usage import Usage, vram_in_use
@@ -35,6 +40,7 @@ class Bench:
     warm_up: bool = True
     ids: Ids | None = None
     say: Callable[[str], None] = lambda message: None
+    fill: bool = False  # never stretch a context
 
     def suited_goal(self, survey: Survey, goal: Goal) -> Goal:
         """With room for the workloads unless the context was given, and no cache of prompts."""
@@ -55,9 +61,12 @@ class Bench:
             yield self._measure(runner, replace(blank, engine={"version": build}), None, secrets)
 
     def on_engine(
-        self, survey: Survey, start: Callable[[], Running], varied: dict[str, str]
+        self, survey: Survey, start: Callable[[Path | None], Running], varied: dict[str, str]
     ) -> Iterator[Result]:
-        """An engine that crashes is started again for the next workload."""
+        """Measures on the engine that `start` launches with a folder for its states.
+
+        An engine that crashes is started again for the next workload.
+        """
         conditions = Result(0, 0, 0, "", varied=varied, model=facts.model_facts(survey))
         conditions = replace(
             conditions,
@@ -65,11 +74,15 @@ class Bench:
             machine=facts.machine_facts(survey.machine),
         )
         left = list(self.workloads)
+        stretchable = set() if self.fill else set(filter(_may_stretch, left))
         while left:
             with ExitStack() as cleanup:
+                scratch = (
+                    cleanup.enter_context(scratch_in(home() / "scratch")) if stretchable else None
+                )
                 try:
                     vram_before = vram_in_use()
-                    running = start()
+                    running = start(scratch.folder if scratch else None)
                     runner = Runner(cleanup.enter_context(engine_target(running)), self.ids)
                 except TightfitError as error:
                     if isinstance(error, BadInput) and not varied:
@@ -79,14 +92,33 @@ class Bench:
                     yield from (replace(failed, **asdict(workload)) for workload in left)
                     return
                 blank = replace(conditions, settings=facts.settings_facts(running.plan.settings))
+                shortcut = Shortcut(runner, Stretcher(running, runner, scratch), self.say)
                 while left:
-                    usage = Usage(running.engine.pid, vram_before)
-                    yield self._measure(runner, replace(blank, **asdict(left.pop(0))), usage)
+                    usage, row = (
+                        Usage(running.engine.pid, vram_before),
+                        replace(blank, **asdict(left[0])),
+                    )
+                    try:
+                        yield self._measure(
+                            runner,
+                            row,
+                            usage,
+                            shortcut=shortcut if left[0] in stretchable else None,
+                        )
+                        left.pop(0)
+                    except CannotStretch as error:
+                        self.say(f"{error} Really filling {row.n_depth:,} tokens instead.")
+                        stretchable = {each for each in stretchable if each.n_depth != row.n_depth}
                     if not running.engine.alive:
                         break
 
     def _measure(
-        self, runner: Runner, blank: Result, usage: Usage | None, secrets: Sequence[str] = ()
+        self,
+        runner: Runner,
+        blank: Result,
+        usage: Usage | None,
+        secrets: Sequence[str] = (),
+        shortcut: Shortcut | None = None,
     ) -> Result:
         workload, context = blank.workload, runner.target.context
         if workload.source == RECALL and not workload.n_depth:
@@ -108,11 +140,16 @@ class Bench:
                 )
                 result, samples = replace(result, recall=found), list(asked)
             else:
+                run = runner.run
+                if shortcut and usage and shortcut.reaches(workload.n_depth, usage):
+                    result, run = replace(result, stretched=True), partial(shortcut.run, usage)
                 if self.warm_up:
-                    wait(partial(runner.run, _shortened(workload), WARM_UP_REPETITION))
+                    wait(partial(run, _shortened(workload), WARM_UP_REPETITION))
                     result = replace(result, warmed_up=True)
                 for repetition in range(self.repetitions):
-                    samples.append(wait(partial(runner.run, workload, repetition)))
+                    samples.append(wait(partial(run, workload, repetition)))
+        except CannotStretch:
+            raise
         except TightfitError as error:
             self.say(str(error))
             result, samples = replace(result, error=anonymous(str(error), secrets)), []
@@ -121,6 +158,11 @@ class Bench:
             peaks = {"peak_ram": usage.peak_ram or None, "peak_vram": usage.peak_vram}
             result = replace(result, bytes_read=usage.bytes_read, **peaks)  # type: ignore[arg-type]
         return result.with_samples(samples)
+
+
+def _may_stretch(workload: Workload) -> bool:
+    """Recall needs the text itself, and --corpus names the very tokens."""
+    return workload.source == corpus.NAME and workload.n_depth > 2 * SHORT_PROMPT
 
 
 def _shortened(workload: Workload) -> Workload:

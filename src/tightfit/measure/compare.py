@@ -29,6 +29,7 @@ class Comparison:
     ratios: list[Ratio] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)  # why there is no ratio
     differences: list[str] = field(default_factory=list)  # what else a ratio may be due to
+    stretched: bool = False  # this run's context
 
 
 def compare(now: Sequence[Result], before: Sequence[Result]) -> list[Comparison]:
@@ -38,20 +39,24 @@ def compare(now: Sequence[Result], before: Sequence[Result]) -> list[Comparison]
 def _against_nearest(result: Result, others: Sequence[Result]) -> Comparison:
     names = result.workload.label, result.variant
     if not others:
-        return Comparison(*names, obstacles=["the other run has no results"])
+        return Comparison(
+            *names, obstacles=["the other run has no results"], stretched=result.stretched
+        )
     other = min(others, key=lambda each: _distance(result, each))
     if obstacles := list(_workload_differences(result, other)) or list(_obstacles(result, other)):
-        return Comparison(*names, obstacles=obstacles)
+        return Comparison(*names, obstacles=obstacles, stretched=result.stretched)
     ratios = [ratio for figure in FIGURES if (ratio := _ratio(figure, result, other))]
     obstacles = [] if ratios else ["it has no speed to compare"]
-    return Comparison(*names, ratios, obstacles, list(_condition_differences(result, other)))
+    differences = list(_condition_differences(result, other))
+    return Comparison(*names, ratios, obstacles, differences, result.stretched)
 
 
-def _distance(result: Result, other: Result) -> tuple[int, bool, int]:
+def _distance(result: Result, other: Result) -> tuple[int, bool, bool, int]:
     workload, conditions = _workload_differences, _condition_differences
     return (
         len([*workload(result, other)]),
         result.varied != other.varied,
+        result.stretched != other.stretched,
         len([*conditions(result, other)]),
     )
 
@@ -66,6 +71,11 @@ def _obstacles(now: Result, before: Result) -> Iterator[str]:
     if not (now.samples and before.samples):
         yield f"{'the other' if now.samples else 'this'} run failed"
         return
+    if now.stretched != before.stretched:
+        ours, theirs = (
+            "stretched" if each.stretched else "really filled" for each in (now, before)
+        )
+        yield f"this context was {ours}, and the other {theirs}; --fill always fills"
     if now.samples[0].clock != before.samples[0].clock:
         yield f"the {now.samples[0].clock} timed this, and the {before.samples[0].clock} the other"
     if now.warmed_up != before.warmed_up:

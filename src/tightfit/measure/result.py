@@ -32,6 +32,7 @@ class Result:
     bytes_read: int | None = None
     error: str | None = None
     warmed_up: bool = False
+    stretched: bool = False  # the depth was a short state, repeated, and not really filled
     varied: dict[str, str] = field(default_factory=dict)  # the sweep's flags, with their values
     model: Facts = field(default_factory=dict)
     engine: Facts = field(default_factory=dict)
@@ -43,6 +44,10 @@ class Result:
     @property
     def workload(self) -> Workload:
         return Workload(self.n_prompt, self.n_gen, self.n_depth, self.source)
+
+    @property
+    def label(self) -> str:
+        return self.workload.label + " (stretched)" * self.stretched
 
     @property
     def variant(self) -> str:

@@ -62,6 +62,10 @@ class Runner:
                 raise EngineError("The server turns text into no tokens.")
             yield from piece
 
+    def prompt(self, length: int, repetition: int) -> list[int]:
+        """Returns the tokens that this repetition sends after the depth."""
+        return [*islice(self.tokens(_FIRST_PROMPT_SEED + repetition), length)]
+
     def _as_tokens(self, workload: Workload, repetition: int) -> Sample:
         depth, length = workload.n_depth, max(workload.n_prompt, 1)
         before, prompt = self._token_parts(depth, length, repetition)
@@ -81,8 +85,7 @@ class Runner:
             return ids[:depth], ids[depth : depth + length]
         if len(self._depth_tokens) < depth:
             self._depth_tokens = [*islice(self.tokens(_DEPTH_SEED), depth)]
-        prompt = islice(self.tokens(_FIRST_PROMPT_SEED + repetition), length)
-        return self._depth_tokens[:depth], list(prompt)
+        return self._depth_tokens[:depth], self.prompt(length, repetition)
 
     def _as_chat(self, workload: Workload, repetition: int) -> Sample:
         before = ""

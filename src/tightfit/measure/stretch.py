@@ -10,6 +10,7 @@ that reading such a prompt takes. It is for timing and memory only: the text mea
 """
 
 import os
+import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tightfit.errors import TightfitError
-from tightfit.units import MiB
+from tightfit.units import MiB, format_size
 
 _MAGIC, _CHECKPOINTS = b"qsgg", b"SCKP"
 _MEDIA = -1
@@ -205,11 +206,20 @@ class _Layout:
 
 def _write(source: BinaryIO, pieces: _Pieces, target: Path) -> None:
     """Leaves no part of a file behind, on Ctrl-C either."""
+    target.unlink(missing_ok=True)
+    size = sum(len(each) if isinstance(each, bytes) else each.total * each.runs for each in pieces)
+    if size > (free := shutil.disk_usage(target.parent).free):
+        raise CannotStretch(
+            f"The state needs {format_size(size)} in {target.parent}, where {format_size(free)} "
+            "are free."
+        )
     out = target.open("wb")
     try:
         with out:
             for piece in pieces:
                 out.writelines([piece] if isinstance(piece, bytes) else _chunks(source, piece))
+            out.flush()
+            os.fsync(out.fileno())  # or the disk would be busy while the engine is timed
     except BaseException:
         target.unlink(missing_ok=True)
         raise

@@ -57,8 +57,18 @@ class Target:
             request = {"model": self.model, "content": text}
             return list(map(index, self.http.post("/tokenize", json=request).json()["tokens"]))
 
-    def complete(self, prompt: list[int], generate: int, seed: int, reuse: bool) -> Sample:
+    def act_on_slot(self, slot: int, action: str, filename: str | None) -> None:
+        """Saves, restores or erases it."""
+        with self._asking():
+            answer = self.http.post(f"/slots/{slot}?action={action}", json={"filename": filename})
+        if not answer.is_success:
+            raise Refused(answer.status_code, _json_or_text(answer.content))
+
+    def complete(
+        self, prompt: list[int], generate: int, seed: int, reuse: bool, slot: int | None = None
+    ) -> Sample:
         request = {"prompt": prompt, "n_predict": generate, "seed": seed, "cache_prompt": reuse}
+        request |= {} if slot is None else {"id_slot": slot}
         started, first, timings = time.perf_counter(), None, None
         with self._asking():
             for event in self._stream("/completion", request | {"ignore_eos": True}):

@@ -1,7 +1,9 @@
 """The memory and the disk reads of an engine that we started."""
 
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -24,10 +26,23 @@ class Usage:
         self._pid, self._vram_before = pid, vram_before
         self._read_before: int | None = None
         self._vram_due = 0.0
+        self._lock = threading.RLock()  # one thread looks while another restores a state
         self.look()
 
+    @contextmanager
+    def without_reads(self) -> Iterator[None]:
+        """Leaves what the engine reads meanwhile out of `bytes_read`."""
+        self.look()
+        before = self.bytes_read
+        yield
+        with self._lock:
+            self.look()
+            if self._read_before is not None and self.bytes_read is not None and before is not None:
+                self._read_before += self.bytes_read - before
+                self.bytes_read = before
+
     def look(self) -> None:
-        with suppress(psutil.Error):
+        with self._lock, suppress(psutil.Error):
             engine = psutil.Process(self._pid)
             # On Windows a virtual environment's Python is a launcher, and its child the engine.
             family = [engine, *engine.children(recursive=True)] if psutil.WINDOWS else [engine]

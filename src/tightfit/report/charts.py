@@ -20,6 +20,7 @@ class Mark:
     low: float
     high: float
     place: float = 0  # along a line chart
+    stretched: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Lines:
     series: dict[str, list[Mark]]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+
+    @property
+    def has_stretched(self) -> bool:
+        return any(mark.stretched for marks in self.series.values() for mark in marks)
 
 
 def by_depth(results: Sequence[Result]) -> Iterator[Lines]:
@@ -60,8 +65,8 @@ def by_depth(results: Sequence[Result]) -> Iterator[Lines]:
 
 
 def by_setting(results: Sequence[Result]) -> Iterator[Bars]:
-    for group in _groups(results, lambda result: result.workload):
-        yield from _bars(group, f" of {group[0].workload.label}", lambda result: result.variant)
+    for group in _groups(results, lambda result: (result.workload, result.stretched)):
+        yield from _bars(group, f" of {group[0].label}", lambda result: result.variant)
 
 
 def by_prompt(results: Sequence[Result]) -> Iterator[Bars]:
@@ -72,7 +77,7 @@ def by_prompt(results: Sequence[Result]) -> Iterator[Bars]:
 
 def by_test(results: Sequence[Result]) -> Iterator[Bars]:
     """For a run that makes no other chart."""
-    return _bars(results, "", lambda result: f"{result.variant} {result.workload.label}", True)
+    return _bars(results, "", lambda result: f"{result.variant} {result.label}", True)
 
 
 def _groups(results: Sequence[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
@@ -103,7 +108,7 @@ def _top(results: Sequence[Result], figure: str) -> float:
 def _mark(result: Result, figure: str, top: float, label: str) -> Mark:
     mean, spread = (100 * value / top for value in _figures(result, figure))
     text = "failed" if result.error else with_spread(result, figure)
-    return Mark(label, text, mean, max(mean - spread, 0), mean + spread)
+    return Mark(label, text, mean, max(mean - spread, 0), mean + spread, stretched=result.stretched)
 
 
 def _ticks(top: float) -> list[float]:

@@ -32,6 +32,8 @@ def remark(result: Result) -> str:
         missed = [f"{fact.position:.0%}" for fact in result.recall if not fact.found]
         count = f"{len(result.recall) - len(missed)} of {len(result.recall)} facts recalled"
         return f"failed: {count}; missed at {', '.join(missed)}" if missed else f"passed: {count}"
+    if result.stretched and result.n_gen > 1 and result.decode_tps is None:
+        return "no decode figure: drafts mislead on a repeated text; use --spec-type none or --fill"
     if any(each.generated_tokens > 1 and not each.decode_seconds for each in result.samples):
         return "no speeds: the server sent an answer in one piece"
     if result.n_prompt and result.prefill_tps is None:
@@ -61,7 +63,7 @@ def results_table(results: Sequence[Result]) -> Table:
     """Without the columns that would be empty."""
     flags = dict.fromkeys(flag for result in results for flag in result.varied)
     columns = [[flag, *(result.varied.get(flag, "") for result in results)] for flag in flags]
-    columns.append(["test", *(result.workload.label for result in results)])
+    columns.append(["test", *(result.label for result in results)])
     columns += [[title, *map(cell, results)] for title, cell in _COLUMNS.items()]
     return [list(row) for row in zip(*(each for each in columns if any(each[1:])), strict=True)]
 
@@ -69,7 +71,7 @@ def results_table(results: Sequence[Result]) -> Table:
 def comparison_table(comparisons: Sequence[Comparison]) -> Table:
     rows = [["test", "figure", "before", "now", "ratio", "note"]]
     for each in comparisons:
-        test = f"{each.variant} {each.test}".strip()
+        test = f"{each.variant} {each.test}".strip() + " (stretched)" * each.stretched
         if each.obstacles:
             rows.append([test, "", "", "", "none", "; ".join(each.obstacles)])
         for ratio in each.ratios:
@@ -108,6 +110,8 @@ def conditions(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
         warmth = "after a warm-up" if first.warmed_up else "without a warm-up"
         clock = f"timed by the {first.samples[0].clock}"
         yield "Method", f"{runs} {warmth}, {clock}; text: {', '.join(sources)}"
+    if any(result.stretched for result in results):
+        yield "Stretched", "the depth is a short prompt's state, repeated; --fill really fills it"
 
 
 def settings_text(values: dict[str, Any]) -> str:

@@ -51,6 +51,7 @@ def _row(tuning: Tuning, place: int, trial: Trial) -> list[str]:
     is_timed = not (trial.deep or outcome.failure)
     turn = number(tuning.ledger.mix.seconds(outcome)) if is_timed else ""
     note = trial.fault or (f"at {outcome.depth:,} tokens" if trial.deep else "")
+    note += " (stretched)" * outcome.stretched
     return [str(place), trial.stage, changes(tuning, trial.candidate), *speeds, turn, note]
 
 
@@ -64,7 +65,8 @@ class _Board:
         tuning = self._tuning
         self._rows = [_row(tuning, *each) for each in enumerate(tuning.ledger.trials, 1)]
         if candidate is not None:
-            filled = "" if depth is None else f", filled to {depth:,}"
+            how = "stretched" if tuning.lab.is_stretching else "filled"
+            filled = f", {how} to {depth:,}" if depth else ""
             self._now = f"Trying {changes(tuning, candidate)}{filled}."
         if not self.console.is_terminal:
             for row in self._rows[self._printed :]:
@@ -74,6 +76,9 @@ class _Board:
                 words = ", ".join(filter(None, (*figures, row[6])))
                 click.echo(f"Trial {row[0]}, {row[2]}: {words} ({self._time_left()})", err=True)
             self._printed = len(self._rows)
+
+    def notice(self, message: str) -> None:
+        self.console.print(Text(message), soft_wrap=True)
 
     def __rich__(self) -> Table:
         caption = Text(f"{self._now} {self._time_left()}. Ctrl-C keeps the trials so far.")
@@ -93,7 +98,7 @@ class _Board:
 def showing_trials(tuning: Tuning) -> Iterator[None]:
     """A live table on a terminal, and a line for each trial anywhere else."""
     board = _Board(tuning)
-    tuning.lab.on_start = board.update
+    tuning.lab.on_start, tuning.lab.on_notice = board.update, board.notice
     if board.console.is_terminal:
         with Live(board, console=board.console, refresh_per_second=1, transient=True):
             yield
@@ -127,6 +132,8 @@ def summary(tuning: Tuning, winner: Winner, profile: Profile) -> Iterator[str]:
         yield f"Chosen: {changes(tuning, winner.candidate)}{gain}."
     context = tuning.candidates.start.settings.context
     more = "" if tuning.is_full(profile.filled_to) else " --fill goes to the end."
+    if profile.stretched_to:
+        more = " That repeats a short prompt's state; --fill really fills the context."
     yield f"Confirmed: {profile.confirmed}, with a context of {context:,} tokens.{more}"
 
 

@@ -20,16 +20,16 @@ T = TypeVar("T")
 LEFT_FREE = 256  # at the end of the context, for the last answer
 _SEED = 2000
 _HANG_FACTOR, _HANG_SECONDS = 15, 30
-_STATE_SECONDS = 30  # to save or restore one
+STATE_SECONDS = 30  # to save or restore one
 _SECONDS_BETWEEN_SAVES = 120
-_SLOWER_AT_DEPTH = 3
+SLOWER_AT_DEPTH = 3
 
 
 class NotReused(Exception):
     """Older builds claim to restore a state and then compute it, so begin again on a new engine."""
 
 
-class _OutOfTime(Exception):
+class OutOfTime(Exception):
     pass
 
 
@@ -54,14 +54,14 @@ class Fill:
         try:
             self._wait(partial(warm_up, self.runner), self._answering)
             self._curve = self._wait(
-                partial(saved.restore, self.shallow.prefill_tps), _STATE_SECONDS
+                partial(saved.restore, self.shallow.prefill_tps), STATE_SECONDS
             )
             restored = len(self._curve)
             self._take_steps(saved)
             if len(self._curve) > restored and not has_collapsed(self._curve):
                 answer = partial(self._read_to, self._curve[-1].depth + 1, self.pace.answer)
-                decode = self._wait(answer, _SLOWER_AT_DEPTH * self._answering).decode_tps
-        except _OutOfTime:
+                decode = self._wait(answer, SLOWER_AT_DEPTH * self._answering).decode_tps
+        except OutOfTime:
             pass
         except Overdue:
             if restored and len(self._curve) == restored:
@@ -75,9 +75,9 @@ class Fill:
 
     def at_once(self) -> Outcome | None:
         """For an engine that takes only chat, and whose lengths are therefore not exact."""
-        speed = self.shallow.prefill_tps / _SLOWER_AT_DEPTH
+        speed = self.shallow.prefill_tps / SLOWER_AT_DEPTH
         length = int(min(0.95 * self._end, (self.deadline - time.monotonic()) * speed))
-        with suppress(_OutOfTime):
+        with suppress(OutOfTime):
             if length > self.pace.prompt:
                 work = partial(self.runner.run, Workload(length, self.pace.answer), 0)
                 sample = self._wait(work, length / speed)
@@ -104,7 +104,7 @@ class Fill:
                 continue
             ends_soon = steps_left < 3 or self._end - depth < 2 * step
             if depth < self._end and (ends_soon or time.monotonic() > due):
-                self._wait(partial(saved.save, [*curve], self.shallow.prefill_tps), _STATE_SECONDS)
+                self._wait(partial(saved.save, [*curve], self.shallow.prefill_tps), STATE_SECONDS)
                 due = time.monotonic() + _SECONDS_BETWEEN_SAVES
             if steps_left < 3:
                 return
@@ -114,11 +114,15 @@ class Fill:
         return self.runner.target.complete(self._tokens, generate, 0, reuse=True)
 
     def _wait(self, work: Callable[[], T], expected_seconds: float) -> T:
-        """Raises Overdue for a hang."""
-        patience = time.monotonic() + _HANG_FACTOR * expected_seconds + _HANG_SECONDS
-        try:
-            return watched(work, min(patience, self.deadline))
-        except Overdue:
-            if patience < self.deadline:
-                raise
-            raise _OutOfTime from None
+        return wait_for(work, expected_seconds, self.deadline)
+
+
+def wait_for(work: Callable[[], T], expected_seconds: float, deadline: float) -> T:
+    """Returns the work's result. Raises Overdue for a hang, and OutOfTime at the deadline."""
+    patience = time.monotonic() + _HANG_FACTOR * expected_seconds + _HANG_SECONDS
+    try:
+        return watched(work, min(patience, deadline))
+    except Overdue:
+        if patience < deadline:
+            raise
+        raise OutOfTime from None

@@ -4,13 +4,17 @@ import math
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from tightfit.errors import TightfitError
 from tightfit.measure.runner import Runner
+from tightfit.measure.scratch import Scratch, scratch_in
+from tightfit.measure.stretch import CannotStretch
+from tightfit.measure.stretcher import Stretcher
 from tightfit.measure.targets import engine_target
 from tightfit.measure.usage import Usage, vram_in_use
 from tightfit.measure.waiting import Overdue, watched
@@ -19,6 +23,7 @@ from tightfit.tune.candidates import POOL_SHARE, Candidates
 from tightfit.tune.depth import Fill, NotReused
 from tightfit.tune.journal import Journal
 from tightfit.tune.pace import Pace, measure
+from tightfit.tune.probes import Probes, worth_stretching
 from tightfit.tune.saved_fill import SavedFill, state_folder
 from tightfit.tune.trial import Candidate, Outcome, has_collapsed
 
@@ -38,6 +43,9 @@ class Lab:
         idle = sum(gpu.vram_used for gpu in candidates.start.machine.gpus if not gpu.remote)
         self._idle_vram = None if vram_in_use() is None else idle
         self.on_start: Callable[[Candidate, int | None], None] = lambda candidate, depth: None
+        self.on_notice: Callable[[str], None] = lambda message: None
+        self._may_stretch = not fill
+        self.is_stretching = False  # in the trial under way
 
     def trials_left(self) -> float:
         return (self.deadline - time.monotonic()) / median(self._seconds[-5:])
@@ -47,6 +55,7 @@ class Lab:
             return Outcome(failure="it does not fit")
         key = self._key(candidate, deep)
         if not (outcome := self._journal.replay(key)):
+            self.is_stretching = False
             self.on_start(candidate, 0 if deep else None)
             outcome = self._run(candidate, deep)
             if outcome and (not deep or outcome.failure or has_collapsed(outcome.curve)):
@@ -60,6 +69,7 @@ class Lab:
         """Without the sizes that follow the free memory, which is never the same twice."""
         pins = self._candidates.pins(candidate)
         pins |= {"expert_cache": candidate.get(POOL_SHARE), "deep": deep}
+        pins |= {"fill": True} if deep and self._fill else {}  # it takes no stretched trial's word
         pins["gpu_expert_cache"] = pins.get("gpu_expert_cache", 0) >> 27
         return repr(sorted(pins.items()))
 
@@ -69,18 +79,25 @@ class Lab:
         patience = started + _HANG_FACTOR * expected + _HANG_SECONDS
         limit = min(patience, deadline)
         try:
-            running = self._launch(candidate, deep, limit)
-            with engine_target(running) as target:
+            with ExitStack() as cleanup:
+                scratch = cleanup.enter_context(scratch_in(state_folder())) if deep else None
+                running = self._launch(candidate, scratch.folder if scratch else None, limit)
+                target = cleanup.enter_context(engine_target(running))
                 if deep:
-                    return self._go_deep(running, Runner(target), candidate, deadline)
+                    return self._go_deep(running, Runner(target), scratch, candidate, deadline)
                 usage = Usage(running.engine.pid, self._idle_vram)
                 outcome = watched(partial(measure, Runner(target), self.pace), limit, usage.look)
         except NotReused:
             return self._run(candidate, deep)
+        except CannotStretch as error:
+            self.on_notice(f"{error} Really filling the context instead, while the time lasts.")
+            self._may_stretch = self.is_stretching = False
+            return self._run(candidate, deep)
         except TightfitError as error:
+            failed = partial(Outcome, stretched=self.is_stretching)
             if isinstance(error, Overdue) or getattr(error, "code", "") == "hung":
-                return None if time.monotonic() >= deadline else Outcome(failure="it hung")
-            return Outcome(failure=re.split(r"\n| It said:| The end of", str(error))[0])
+                return None if time.monotonic() >= deadline else failed(failure="it hung")
+            return failed(failure=re.split(r"\n| It said:| The end of", str(error))[0])
         self._seconds.append(time.monotonic() - started)
         return replace(outcome, vram_used=usage.peak_vram)
 
@@ -89,13 +106,8 @@ class Lab:
         plan, usual = self._candidates.plan(candidate), self._candidates.start.speed
         return max(usual.at_start / plan.speed.at_start, 1) if plan and plan.speed and usual else 1
 
-    def _launch(self, candidate: Candidate, deep: bool, limit: float) -> Running:
+    def _launch(self, candidate: Candidate, folder: Path | None, limit: float) -> Running:
         goal, survey = self._candidates.exact_goal(candidate), self._candidates.survey
-        folder = None
-        with suppress(OSError):
-            if deep:
-                state_folder().mkdir(parents=True, exist_ok=True)
-                folder = state_folder()
         goal = replace(goal, pinned={"prompt_cache": 0, **goal.pinned})
         return launch(
             survey,
@@ -106,14 +118,23 @@ class Lab:
         )
 
     def _go_deep(
-        self, running: Running, runner: Runner, candidate: Candidate, deadline: float
+        self,
+        running: Running,
+        runner: Runner,
+        scratch: Scratch | None,
+        candidate: Candidate,
+        deadline: float,
     ) -> Outcome | None:
         if self._candidates.places:  # an overflow at the very end leaves time for one retreat
             deadline -= median(self._seconds) if self.trials_left() > 2 else 0
         # A retreat has had no trial of its own. The last deep one's settings are the nearest.
         self._usual = self._shallow.get(self._key(candidate, False), self._usual)
         assert self._usual
-        fill = Fill(runner, self.pace, self._usual, deadline, partial(self.on_start, candidate))
-        if running.plan.family == "llama.cpp":
-            return fill.in_steps(SavedFill(running, runner.target.http))
-        return fill.at_once()
+        terms = runner, self.pace, self._usual, deadline, partial(self.on_start, candidate)
+        if running.plan.family != "llama.cpp":
+            return Fill(*terms).at_once()
+        context = running.plan.settings.context
+        if self._may_stretch and worth_stretching(context, self.pace, self._usual, deadline):
+            self.is_stretching = True
+            return Probes(*terms, Stretcher(running, runner, scratch)).to_the_end()
+        return Fill(*terms).in_steps(SavedFill(running, runner.target.http))

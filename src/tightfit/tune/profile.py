@@ -39,10 +39,13 @@ class Profile:
     noise: float
     before: Figures | None  # None if the plan's settings failed
     after: Figures | None  # None if a retreat at depth left no time to measure it
-    filled_to: int  # 0 for only started
+    filled_to: int  # really; 0 for only started, or stretched
+    stretched_to: int = 0
 
     @property
     def confirmed(self) -> str:
+        if self.stretched_to:
+            return f"stretched to {self.stretched_to:,}"
         return f"filled to {self.filled_to:,}" if self.filled_to else "started"
 
     def save(self) -> Path:

@@ -83,7 +83,8 @@ class Tuning:
         if not (winner := search(self.space, self.ledger, self._terms.fill)):
             raise self._failure()
         self.journal.clear()
-        filled = winner.deep.outcome.depth if winner.deep else 0
+        deep = winner.deep.outcome if winner.deep else Outcome()
+        filled, stretched = (0, deep.depth) if deep.stretched else (deep.depth, 0)
         if self.is_full(filled):
             SavedFill.forget()
         return winner, Profile(
@@ -96,6 +97,7 @@ class Tuning:
             before=self._figures(self.space.start.change),
             after=self._figures(winner.candidate),
             filled_to=filled,
+            stretched_to=stretched,
         )
 
     def is_full(self, depth: int) -> bool:

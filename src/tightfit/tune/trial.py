@@ -15,6 +15,7 @@ _RECOVERY, _HICCUP_SECONDS = 1.5, 1
 class Point:
     depth: int
     prefill_tps: float
+    prompt: int = 0  # the tokens that were timed; 0 for all since the point before
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Outcome:
     failure: str | None = None  # a crash or a hang
     depth: int = 0  # how far a deep trial filled the context
     curve: tuple[Point, ...] = ()  # and its prompt speed on the way
+    stretched: bool = False  # it reached that depth without really filling it
 
 
 # Its second argument asks for a deep trial. None means that the time ran out.
@@ -80,6 +82,7 @@ def has_collapsed(curve: Sequence[Point]) -> bool:
     """
     start, most_work, fallen_to = 0, 0.0, None
     for point in curve:
+        start = point.depth - point.prompt if point.prompt else start
         work = point.prefill_tps * (start + point.depth)
         seconds = (point.depth - start) / point.prefill_tps
         if work * COLLAPSE < most_work and seconds > _HICCUP_SECONDS:
