@@ -37,13 +37,23 @@ def codes(planned):
 def test_a_model_that_fits_is_resident_with_its_hidden_users_bounded(qwen):
     planned = plan(qwen, 30)
     settings, ram = planned.settings, planned.budget.ram
-    assert (settings.paged, settings.repack, settings.mmap) == (False, True, False)
+    assert (settings.paged, settings.repack, settings.mmap) == (False, False, False)
     assert (settings.kv_k, settings.threads, codes(planned)) == ("f16", 6, [])
     assert settings.context > 32_768
     assert ram.weights == pytest.approx(21.15e9, rel=0.001)
     assert 0 < ram.prompt_cache == settings.prompt_cache < 8 * GiB
     assert ram.checkpoints == settings.checkpoints * ram.state
-    assert ram.repack > 0
+    assert settings.kernels
+    assert ram.repack == 0
+
+
+@pytest.mark.parametrize("why", ["flag", "engine"])
+def test_without_our_operators_resident_weights_are_repacked(qwen, why):
+    unable = Capabilities(no_kernels="it is too old")
+    planned = plan(qwen, 30, kernels=False) if why == "flag" else plan(qwen, 30, engine=unable)
+    assert (planned.settings.kernels, planned.settings.repack) == (False, True)
+    assert planned.budget.ram.repack > 0
+    assert any("it is too old" in notice for notice in planned.notices) == (why == "engine")
 
 
 def test_a_model_that_does_not_fit_gives_the_rest_to_the_expert_cache(qwen):
@@ -69,6 +79,22 @@ def test_a_cache_that_displaces_experts_becomes_q8_and_says_so(qwen):
     assert (planned.settings.context, planned.settings.kv_v) == (102_400, "q8_0")
     assert codes(planned) == ["kv-type"]
     assert plan(qwen, 6, context=102_400, kv_k="f16").settings.kv_v == "f16"
+
+
+def test_the_engines_own_attention_keeps_f16_wherever_it_fits(qwen):
+    assert plan(qwen, 6, context=102_400, kernels=False).settings.kv_k == "f16"
+    assert plan(qwen, 4, context=102_400, kernels=False).settings.kv_k == "q8_0"
+
+
+def test_the_speed_at_a_full_context_counts_attentions_arithmetic(qwen):
+    def attention_seconds(**pinned):
+        speed = plan(qwen, 30, context=102_400, threads=2, **pinned).speed
+        return 1 / speed.at_full_context - 1 / speed.at_start
+
+    # Measured on two cores, for each of the ten layers with a q8_0 cache: 189 ms.
+    assert attention_seconds(kv_k="q8_0", kernels=False) == pytest.approx(1.89, rel=0.1)
+    assert attention_seconds(kv_k="q8_0") < 0.2
+    assert attention_seconds(kv_k="q4_0") > 0.8 * attention_seconds(kv_k="q8_0")
 
 
 def test_a_pinned_context_is_refused_with_the_longest_that_fits(qwen):

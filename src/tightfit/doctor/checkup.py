@@ -17,6 +17,7 @@ from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.machine.wsl import configured_memory
 from tightfit.model.model import Model
+from tightfit.native.library import chosen_level
 from tightfit.units import format_size
 
 _INSTALL = "`tightfit engine install` fetches a build that suits this machine."
@@ -37,6 +38,8 @@ def check_this_machine(engine: str | None, model: Model | None, conversations: P
             started = dry_start(driver, description, machine)
             facts["pager"] = "cannot attach" if started.no_pager else "attaches"
             findings += engine_findings(started, machine, cards)
+            no_kernels = started.no_pager or description.capabilities.no_kernels
+            facts["kernels"] = f"off: {no_kernels}" if no_kernels else chosen_level()
     except TightfitError as error:
         message, _, fix = str(error).partition("\n")
         findings.append(Finding("engine-broken", "error", message, fix or _INSTALL))
@@ -79,7 +82,8 @@ def engine_findings(started: DryStart, machine: Machine, cards: Sequence[Gpu]) -
             "pager-unavailable",
             "warning",
             f"The pager cannot attach: {started.no_pager}.",
-            "A model that fits in memory does not need it. A larger one is several times slower.",
+            "A model that fits on the GPU does not need it. Without it, tightfit's CPU operators "
+            "are off too, and a model larger than memory is several times slower.",
         )
 
 

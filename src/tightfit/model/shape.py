@@ -32,6 +32,7 @@ class Layer:
     expert_bytes: int
     key_width: int  # values cached for each token
     value_width: int
+    attention_products: int  # multiplications of one new token with one cached token
     window: int  # tokens that it attends to; 0 for all
     state_bytes: int  # recurrent state for each sequence
     # The most floats alive at once for each token, besides the residual stream:
@@ -121,7 +122,8 @@ def _layer(model: Model, keys: _Keys, index: int, tensors: list[Tensor]) -> Laye
     kv_heads = heads
     if keys.raw("attention.head_count_kv") is not None:
         kv_heads = keys.number("attention.head_count_kv", index)
-    if (recurrent and "attn_output" not in names) or index >= _layers_with_kv(model, keys):
+    attends = kv_heads > 0 and (not recurrent or "attn_output" in names)
+    if not attends or index >= _layers_with_kv(model, keys):
         kv_heads = 0
     key_width, value_width = _head_widths(model, keys, index)
     latent = keys.number("attention.key_length_mla") > 0  # MLA reads its values out of the keys
@@ -138,6 +140,7 @@ def _layer(model: Model, keys: _Keys, index: int, tensors: list[Tensor]) -> Laye
         expert_bytes=expert_bytes,
         key_width=kv_heads * key_width,
         value_width=0 if latent else kv_heads * value_width,
+        attention_products=heads * (key_width + value_width) if attends else 0,
         window=_window(model, keys, index),
         state_bytes=4 * (history + state * inner) if recurrent else 0,
         mixing_activations=2 * (convolved + inner) if recurrent else attending,

@@ -69,6 +69,9 @@ def _worth_its_room(placer: Placer, sacrifice: Sacrifice, options: list[Settings
     best, second = (options * 2)[:2]
     cost: Callable[[Settings], int]
     if sacrifice is KV_TYPE and best.kv_k == "f16":
+        # The engine's own CPU attention reads prompts several times slower from a quantised cache.
+        if not best.kernels and placer.budget(best).ram.kv:
+            return best
         cost = placer.displaced
     elif sacrifice is DRAFTS:
         cost = lambda settings: placer.budget(settings).experts_on_disk  # noqa: E731

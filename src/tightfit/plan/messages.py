@@ -88,6 +88,9 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
     wants_pager = goal.pager and (budget.experts_on_disk or "expert_cache" in goal.pinned)
     if engine.no_pager and wants_pager:
         yield f"Running on plain mmap, without the pager: {engine.no_pager}."
+    wants_kernels = goal.pinned.get("kernels", True) and (budget.ram.kv or in_ram)
+    if engine.no_kernels and wants_kernels:
+        yield f"Running without tightfit's CPU operators: {engine.no_kernels}."
     if budget.experts_on_disk:
         yield from _disk_notices(plan, goal)
 

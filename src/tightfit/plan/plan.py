@@ -94,7 +94,7 @@ class Concession:
 
 @dataclass(frozen=True)
 class Speed:
-    """Decoding, in tokens per second, estimated from bandwidths."""
+    """Decoding, in tokens per second, estimated from bandwidths and attention's arithmetic."""
 
     at_start: float
     at_full_context: float

@@ -1,4 +1,4 @@
-"""Estimate the decoding speed: the bytes that a token reads, over the bandwidth where they lie."""
+"""Estimate the decoding speed, from the bytes that a token reads and attention's arithmetic."""
 
 from itertools import pairwise
 
@@ -9,6 +9,8 @@ from tightfit.plan.plan import Plan, Speed
 # The share of a memory's rated bandwidth that decoding reaches, and what one core gets through.
 _EFFICIENCY = 0.55
 _PER_CORE = 6e9
+# Attention's multiplications in a second on one core, with our operator and with the engine's.
+_PRODUCTS_PER_CORE = {True: 28e9, False: 2.2e9}
 _USUAL = {"RAM": 35e9, "GPU": 200e9, "disk": 1.5e9}
 # The share of experts that is cached, and the share of uses that then hit, on real routing.
 _HIT_RATES = ((0.0, 0.0), (0.125, 0.65), (0.25, 0.85), (0.375, 0.9), (1.0, 1.0))
@@ -47,8 +49,15 @@ def estimate_speed(shape: Shape, plan: Plan) -> Speed:
         waiting = misses / rate("disk", machine.disk.bandwidth)
         seconds += waiting * (1 if settings.paged else _MMAP_SLOWDOWN)
     conversations = settings.total_context / settings.context
-    attention = sum(tiers[device].kv / conversations / rates[device] for device in rates)
-    return Speed(1 / seconds, 1 / (seconds + attention), tuple(sorted(assumed)))
+    attention = {device: tiers[device].kv / conversations / rates[device] for device in rates}
+    products = sum(
+        layer.attention_products * min(layer.window or settings.context, settings.context)
+        for layer, device in zip(shape.layers, layout.devices, strict=False)
+        if device == HOST
+    )
+    computing = products / (_PRODUCTS_PER_CORE[settings.kernels] * settings.threads)
+    attention[HOST] = max(attention[HOST], computing)
+    return Speed(1 / seconds, 1 / (seconds + sum(attention.values())), tuple(sorted(assumed)))
 
 
 def _hit_rate(cached: float) -> float:

@@ -61,7 +61,7 @@ def plan_page(name: str, plan: Plan) -> Iterator[str]:
         assumed = f" (assumed for {', '.join(speed.assumed)})" if speed.assumed else ""
         yield (
             f"Speed, an estimate from bandwidth{assumed}: about {_rounded(speed.at_start)} "
-            f"tokens/s, and at most {_rounded(speed.at_full_context)} with the context full."
+            f"tokens/s, and about {_rounded(speed.at_full_context)} with the context full."
         )
     if remarks := list(_remarks(plan)):
         yield from ("", *remarks)
