@@ -21,7 +21,7 @@ OURS, ALIKE, DEFAULTS = "tightfit", "the same settings", "its defaults"
 def speed(arm: str, model: Path, folder: Path, without: str) -> float:
     flags = ["-r", "1", "-t", str(psutil.cpu_count(logical=False)), "-fa", "1", without, "0"]
     if arm == OURS:
-        row = bench(model, "--engine", folder, "--vram", "0", *flags)
+        row = bench(model, "--engine", folder, "--vram", "0", "--no-kernels", *flags)
         return row["prefill_tps"] or row["decode_tps"]
     command = [folder / "llama-bench", "-m", model, "-dev", "none", "-o", "json", *flags]
     environment = None

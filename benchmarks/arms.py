@@ -2,17 +2,19 @@
 
 import json
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from filled import Filled
 from harness import STOCK, TIGHTFIT, random_prompt, squeezed
 from tightfit.model.model import holds_experts, load_model
 from tightfit.model.shape import shape_of
-from tightfit.units import GiB, KiB, MiB
+from tightfit.native.library import LEVEL_VARIABLE
+from tightfit.units import KiB, MiB
 
-GENERATED = 112
-# Stock takes a second for each. Ratios to it count only these tokens, in both arms.
-GENERATED_BY_STOCK = 32
+DEPTH = 100_000
+SHORT_CONTEXT, LONG_CONTEXT = 4 * KiB, 100 * KiB
+GENERATED = 64
 STORY = "Write a long story about a lighthouse keeper who finds a map.\n\n"
 ESSAY = "Explain in detail how a hash table works, with an example in Python.\n\n"
 
@@ -20,98 +22,97 @@ Requests = dict[str, tuple[list[int] | str, int]]  # a prompt, and how many toke
 
 
 @dataclass(frozen=True)
+class Models:
+    large: Path
+    dense: Path
+    mix: Path
+    granite: Path
+
+
+@dataclass(frozen=True)
 class Arm:
     model: Path
     command: list[str]
-    gib: float | None  # available to it; None for all
     requests: Requests
-    home: str | None = None  # arms that name the same one share their saved hot set
-    has_hot_set: bool = False
+    gib: float | None = None  # available to it; None for all
+    environment: dict[str, str] = field(default_factory=dict)
+    filled: Filled | None = None  # each request then continues the one before
 
 
-def stock(model: Path, context: int, *flags: str) -> list[str]:
+def engine(model: Path, context: int, *flags: str) -> list[str]:
     return [*STOCK, str(model), "--context", str(context), *flags]
 
 
 def tightfit(model: Path, context: int, *flags: str) -> list[str]:
-    """A saved conversation would spare a later arm its prompt."""
-    return [*TIGHTFIT, "serve", str(model), "--context", str(context), "--no-conversations", *flags]
+    return [*TIGHTFIT, "serve", str(model), "--context", str(context), *flags]
 
 
-def plan(model: Path, context: int, gib: float | None, *flags: str) -> dict:
-    command = [*TIGHTFIT, "plan", str(model), "--context", str(context), "--json", *flags]
-    return json.loads(subprocess.check_output(squeezed(command, gib, model)))
+def planned_speed(model: Path, gib: float) -> dict:
+    """The estimates for the filled arm's command."""
+    command = [*TIGHTFIT, "plan", str(model), "--context", str(LONG_CONTEXT), "-ctk", "q8_0"]
+    plan = json.loads(subprocess.check_output(squeezed([*command, "--json"], gib, model)))
+    return plan["estimated_decode_tps"]
 
 
-def large_model_arms(model: Path) -> dict[str, Arm]:
-    vocabulary = shape_of(load_model(model)).vocabulary
+def all_arms(models: Models, levels: list[str], filled: Filled) -> dict[str, Arm]:
+    """Those that are compared lie next to each other, since a machine's speed drifts."""
+    large, dense, mix = models.large, models.dense, models.mix
+    vocabulary = shape_of(load_model(large)).vocabulary
 
-    def prompt(length: int, seed: int) -> list[int]:
-        return random_prompt(length, vocabulary, seed)
+    def ask(name: str, length: int, generate: int) -> Requests:
+        return {name: (random_prompt(length, vocabulary, f"{name} {length}"), generate)}
 
-    first: Requests = {"first": (prompt(32, 1), 8)}
-    usual = first | {"decode": (prompt(32, 2), GENERATED)}
-    brief = first | {"decode": (prompt(32, 2), GENERATED_BY_STOCK)}
-    short_prompt: Requests = {"prefill 512": (prompt(512, 3), 1)}
-    long_prompt: Requests = {"prefill 2048": (prompt(2048, 4), 1)}
-    # Repacking pushes the other experts out of the OS's cache. This brings them back.
-    paging_in: Requests = {"first prompt": (prompt(512, 7), 1)}
-
-    def pair(name: str, gib: float, context: int, both: Requests) -> dict[str, Arm]:
-        """Stock gets the same KV type, and so the same room for weights and the same tokens."""
-        kv = plan(model, context, gib)["settings"]["kv_k"]
+    def at_each_level(name: str, model: Path, requests: Requests, gib=None) -> dict[str, Arm]:
+        command = tightfit(model, SHORT_CONTEXT)
         return {
-            f"stock {name}": Arm(model, stock(model, context, "--kv", kv), gib, brief | both),
-            name: Arm(model, tightfit(model, context), gib, usual | both, home=name),
+            f"{name}, {level}": Arm(model, command, requests, gib, {LEVEL_VARIABLE: level})
+            for level in levels
         }
 
-    small = 4 * KiB
+    def against_engine(name: str, model: Path, requests: Requests, gib=None) -> dict[str, Arm]:
+        alone = Arm(model, engine(model, SHORT_CONTEXT), requests)
+        return {f"{name}, engine": alone, **at_each_level(name, model, requests, gib)}
+
+    def deep(generate: int) -> Requests:
+        # The last token of an answer is read with the next prompt.
+        return ask("first", 1, generate // 4) | ask("decode", 1, generate) | ask("prompt 64", 63, 1)
+
+    first = ask("first", 32, 8)
+    decode = first | ask("decode", 32, GENERATED)
+    both = decode | ask("prompt 512", 512, 1)
+    real: Requests = {"first": (ESSAY, 8), "decode": (STORY, 2 * GENERATED)}
+    experts = sum(t.size for t in load_model(models.granite).tensors.values() if holds_experts(t))
+    half = "--expert-cache", f"{experts // 2 // MiB}M"
+    long = tightfit(large, LONG_CONTEXT, "-ctk", "q8_0")
     return {
-        **pair("6 GiB", 6, small, short_prompt),
-        # Next to each other in time, since the machine's speed drifts.
-        "long prompt": Arm(model, tightfit(model, small), 6, first | long_prompt),
-        "in RAM": Arm(model, stock(model, small), None, first | long_prompt | usual),
-        "gateway": Arm(model, tightfit(model, small), None, usual),
-        "repacked": Arm(
-            model, stock(model, small, "--repack"), None, paging_in | usual | short_prompt
+        # The engine takes seconds for each token there.
+        "filled, engine": Arm(
+            large, engine(large, LONG_CONTEXT, "--kv", "q8_0"), deep(12), filled=filled
         ),
-        # The hot set comes from other prompts than this arm's.
-        "hot set": Arm(
-            model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}, "6 GiB", True
+        **{
+            f"filled, {level}": Arm(large, long, deep(48), 6, {LEVEL_VARIABLE: level}, filled)
+            for level in levels
+        },
+        "6 GiB, stock": Arm(
+            large,
+            engine(large, SHORT_CONTEXT, "--mmap"),
+            first | ask("decode", 32, GENERATED // 4),
+            gib=6,
         ),
-        "no hot set": Arm(model, tightfit(model, small), 6, {"new": (prompt(32, 5), 32)}),
-        **pair("100k", 6, 100 * KiB, {}),
-        **pair("4 GiB", 4, small, {}),
-    }
-
-
-def filled_arms(model: Path, depth: int, repetitions: int) -> dict[str, Arm]:
-    """Each fills its context once. The later requests find the prompt in the engine's cache."""
-    prompt = random_prompt(depth, shape_of(load_model(model)).vocabulary, 6)
-    requests: Requests = {
-        f"filled {turn}": ([*prompt, 300 + turn], 48) for turn in range(repetitions)
-    }
-    context = depth + KiB
-    return {
-        "filled": Arm(model, tightfit(model, context), 6, requests),
-        "filled in RAM": Arm(model, stock(model, context), None, requests),
-    }
-
-
-def real_routing_arms(model: Path) -> dict[str, Arm]:
-    """Half of the experts fit: in the pool, or for stock beside the dense weights."""
-    tensors = load_model(model).tensors.values()
-    half = sum(tensor.size for tensor in tensors if holds_experts(tensor)) // 2
-    gib = (sum(tensor.size for tensor in tensors) - half) / GiB
-    first: Requests = {"first": (ESSAY, 8)}
-    usual = first | {"decode": (STORY, 2 * GENERATED)}
-    brief = first | {"decode": (STORY, GENERATED_BY_STOCK)}
-    return {
-        "stock Granite": Arm(model, stock(model, KiB), gib, brief),
-        "Granite": Arm(
-            model, tightfit(model, KiB, "--expert-cache", f"{half // MiB}M"), None, usual
+        **against_engine("6 GiB", large, both | ask("prompt 2048", 2048, 1), 6),
+        **at_each_level("in RAM", large, both),
+        **against_engine("dense", dense, ask("first", 4, 2) | ask("decode", 4, GENERATED // 4)),
+        **against_engine("mix", mix, both, 6),
+        **against_engine(
+            "Granite", models.granite, real | {"prompt 512": (random_prompt(512, 40_000), 1)}
         ),
-        "Granite in RAM": Arm(model, stock(model, KiB), None, usual),
-        "Granite gateway": Arm(model, tightfit(model, KiB), None, usual),
-        "Granite repacked": Arm(model, stock(model, KiB, "--repack"), None, usual),
+        **{
+            f"half of Granite, {level}": Arm(
+                models.granite,
+                tightfit(models.granite, SHORT_CONTEXT, *half),
+                real,
+                environment={LEVEL_VARIABLE: level},
+            )
+            for level in levels
+        },
     }

@@ -43,6 +43,10 @@ class Server:
         ) as response:
             yield response.raise_for_status().iter_lines()
 
+    def post(self, route: str, request: dict) -> None:
+        with self.stream(request, route) as lines:
+            list(lines)
+
     def status(self) -> dict:
         response = httpx.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
         return response.json() if response.is_success else {}
@@ -56,6 +60,7 @@ class Server:
 @dataclass(frozen=True)
 class Result:
     tokens: list[int]
+    prompt_tokens: int  # those that were computed
     prefill_tps: float
     decode_tps: float  # without the first token
     first_token_seconds: float  # since the launch
@@ -128,7 +133,7 @@ def _healthy(url: str) -> bool:
     return False
 
 
-def random_prompt(length: int, vocabulary: int, seed: int = 0) -> list[int]:
+def random_prompt(length: int, vocabulary: int, seed: int | str = 0) -> list[int]:
     generator = random.Random(seed)
     return [generator.randrange(300, vocabulary) for _ in range(length)]
 
@@ -154,6 +159,7 @@ def complete(server: Server, prompt: list[int] | str, generate: int) -> Result:
     steps = max(generate - 1, 1)
     return Result(
         tokens=tokens,
+        prompt_tokens=event["timings"]["prompt_n"],
         prefill_tps=event["timings"]["prompt_per_second"],
         decode_tps=steps / (times[-1] - times[0]) if len(times) > 1 else 0.0,
         first_token_seconds=times[0] - server.launched,

@@ -39,8 +39,8 @@ def main() -> int:
     parser.add_argument("--repetitions", type=int, default=100)
     args, flags = parser.parse_known_args()
 
-    ours = [*TIGHTFIT, "serve", str(args.model), "--context", "4096", *flags]
-    bare = [*STOCK, str(args.model), "--context", "4096", "--repack"]
+    ours = [*TIGHTFIT, "serve", str(args.model), "--context", "4096", "--no-kernels", *flags]
+    bare = [*STOCK, str(args.model), "--context", "4096"]
     added = []
     with started(ours, args.model) as gateway, started(bare, args.model) as engine:
         clients = [httpx.Client(base_url=each.url, trust_env=False) for each in (gateway, engine)]

@@ -1,4 +1,4 @@
-"""The baseline: the embedded engine on its own, with mmap and otherwise at its defaults."""
+"""The baseline: the embedded engine on its own, at its defaults, with the whole model in RAM."""
 
 import argparse
 import threading
@@ -12,7 +12,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--context", type=int, required=True)
     parser.add_argument("--kv", default="f16")
-    parser.add_argument("--repack", action="store_true")
+    parser.add_argument("--slot-save-path", default="")
+    parser.add_argument("--mmap", action="store_true", help="map the file, and do not repack it")
     args = parser.parse_args()
 
     params = xllamacpp.CommonParams()
@@ -20,7 +21,10 @@ def main() -> None:
     params.port = args.port
     params.n_ctx = args.context
     params.cache_type_k = params.cache_type_v = xllamacpp.ggml_type[f"GGML_TYPE_{args.kv.upper()}"]
-    params.no_extra_bufts = not args.repack
+    params.slot_save_path = args.slot_save_path
+    params.no_extra_bufts = args.mmap
+    if not args.mmap:  # beside the repacked copy, the OS would drop parts of a mapped file
+        params.load_mode = xllamacpp.llama_load_mode.LLAMA_LOAD_MODE_NONE
     _server = xllamacpp.Server(params)
     threading.Event().wait()
 
