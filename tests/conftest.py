@@ -7,8 +7,11 @@ from hypothesis import Phase, settings
 
 from support import models
 from support.command import tightfit
+from support.native import missing
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MORE_SERVERS = os.environ.get("TIGHTFIT_TEST_MORE_SERVERS", "").split(os.pathsep)
 
 # Shrinking a failing plan can take many minutes.
 settings.register_profile(
@@ -35,12 +38,22 @@ def fresh_home(monkeypatch, tmp_path):
     return tmp_path / "home"
 
 
+def pulled(name, environment):
+    done = tightfit("pull", name, env=environment)
+    assert done.returncode == 0, done.stderr
+    return Path(done.stdout.strip())
+
+
 @pytest.fixture(scope="session")
 def granite(private_home):
     """A real MoE model, downloaded and converted on the first run."""
-    pulled = tightfit("pull", GRANITE, env=private_home)
-    assert pulled.returncode == 0, pulled.stderr
-    return Path(pulled.stdout.strip())
+    return pulled(GRANITE, private_home)
+
+
+@pytest.fixture(scope="session")
+def smollm(private_home):
+    """A real dense model, likewise."""
+    return pulled(SMOLLM, private_home)
 
 
 @pytest.fixture(scope="session")
@@ -96,6 +109,12 @@ def hollow_27b(folder):
 def llama_server(monkeypatch):
     """conda-forge's build 9222, with Mesa's software Vulkan device as a real second device."""
     if "TIGHTFIT_TEST_SERVER" not in os.environ:
-        pytest.skip("set TIGHTFIT_TEST_SERVER as .ci/run does")
+        missing("the engine in TIGHTFIT_TEST_SERVER")
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     return os.environ["TIGHTFIT_TEST_SERVER"]
+
+
+@pytest.fixture(params=MORE_SERVERS, ids=lambda path: "/".join(Path(path).parts[-3:-1]))
+def further_server(request):
+    """Each llama-server in TIGHTFIT_TEST_MORE_SERVERS. In CI that is December 2026's."""
+    return request.param or missing("an engine in TIGHTFIT_TEST_MORE_SERVERS")

@@ -10,6 +10,7 @@ import pytest
 
 from support import models
 from support.command import eventually, serving, tightfit
+from support.kernels import check_arithmetic, either_arithmetic
 from tightfit.model.model import holds_experts, load_model
 from tightfit.native.job import Job
 from tightfit.native.weights import Division, Extent, PagedLayer
@@ -33,19 +34,23 @@ def outcome(response):
     return [(answer["tokens"], answer["completion_probabilities"]) for answer in answers]
 
 
+@either_arithmetic
 @pytest.mark.parametrize("name", ["granite", "tiny", "merged", "split", "gpt_oss"])
-def test_it_never_changes_a_token(name, request):
+def test_it_never_changes_a_token(name, arithmetic, request):
     path = request.getfixturevalue(name)
     requests = [prompt(150), prompt(1), [prompt(40, seed=1), prompt(70, seed=2)]]
     flags = (path, "--context", "1k", "-np", "2", "-ub", "64", "--no-repack", "-cram", "0")
+    flags += (arithmetic,)
     with serving(*flags, "--no-pager") as stock:
         expected = [outcome(stock.complete(each, n_probs=3)) for each in requests]
         assert stock.status()["pager"] is None
+        check_arithmetic(stock, arithmetic)
     assert len({tuple(tokens) for answers in expected for tokens, _ in answers}) == 4
 
     with serving(*flags, "--expert-cache", POOLS.get(name, "1M")) as paged:
         assert [outcome(paged.complete(each, n_probs=3)) for each in requests] == expected
         counters = paged.status()["pager"]
+        check_arithmetic(paged, arithmetic)
     experts = sum(t.size for t in load_model(path).tensors.values() if holds_experts(t))
     assert counters["bytes_read"] > 2 * experts
     assert counters["evictions"] > 0.9 * counters["misses"]
@@ -66,9 +71,10 @@ def test_it_serves_every_expert_of_prefill_and_decode(tiny):
         assert served(300, generate=1) > 4 * matrices_per_token
 
 
+@either_arithmetic
 @pytest.mark.parametrize("drafts", [("draft-mtp", "--spec-draft-n-max", "3"), ("ngram-simple",)])
-def test_draft_batches(tiny_mtp, drafts):
-    flags = (tiny_mtp, "--context", "1k", "--no-repack", "--spec-type", *drafts)
+def test_draft_batches(tiny_mtp, drafts, arithmetic):
+    flags = (tiny_mtp, "--context", "1k", "--no-repack", arithmetic, "--spec-type", *drafts)
     answers = []
     for pager in (["--no-pager"], ["--expert-cache", "1M"]):
         with serving(*flags, *pager) as server:
