@@ -22,6 +22,7 @@ from tightfit.measure.result import Result
 from tightfit.measure.sample import Sample
 from tightfit.measure.sweep import sweep_of
 from tightfit.measure.workload import Workload, choose_workloads
+from tightfit.report.charts import by_setting
 from tightfit.report.html import html_page
 from tightfit.report.tables import as_csv, markdown
 from tightfit.units import parse_tokens
@@ -121,9 +122,30 @@ def test_a_comparison_names_what_else_changed_and_what_forbids_a_ratio():
         assert (refused.ratios, len(refused.obstacles)) == ([], 1)
 
 
+def test_a_run_from_before_the_operators_compares_as_one_without_them():
+    (old,) = read_run(STORED).results
+    for kernels, differences in ((False, []), (True, ["kernels is True, and was False"])):
+        (each,) = compare([replace(old, settings=old.settings | {"kernels": kernels})], [old])
+        assert (len(each.ratios), each.differences) == (2, differences)
+
+
+def test_a_stretched_result_is_set_only_beside_stretched_ones_and_is_marked_in_each_format():
+    filled, stretched = (result((10, 11), 4096), result((20, 22), 4096, stretched=True))
+    assert compare([stretched], [filled])[0].ratios == []
+    assert [each.ratio for each in compare([stretched], [filled, stretched])[0].ratios] == [1, 1]
+    rows = [result(), stretched, replace(filled, varied={"-t": "2"})]
+    assert not list(by_setting(rows))
+    run = Run("id", "2026-12-25", "0.1.0", rows)
+    assert "\n".join(markdown(run)).count("@ d4096 (stretched)") == 1
+    marks = [row["stretched"] for row in csv.DictReader(io.StringIO(as_csv(run)))]
+    assert marks == ["False", "True", "False"]
+    assert html_page(run, []).count('class="stretched"') == 2  # on each of the two charts
+
+
 def test_results_of_format_1_open_whole_and_others_are_refused(tmp_path):
     stored = json.loads(STORED.read_bytes())
-    assert json.loads(json.dumps(read_run(STORED).as_json())) == stored
+    filled = [each | {"stretched": False} for each in stored["results"]]
+    assert json.loads(json.dumps(read_run(STORED).as_json())) == stored | {"results": filled}
     wrong = {"results": [stored["results"][0] | {"decode_tps": "fast"}]}
     for change, said in (({"format": 2}, "newer tightfit"), (wrong, "damaged")):
         (path := tmp_path / "run.json").write_text(json.dumps(stored | change), encoding="utf-8")

@@ -83,7 +83,7 @@ def test_it_resumes_after_ctrl_c_fills_the_context_and_leaves_a_profile(tiny, fr
     assert done.returncode == 0, done.stderr
     assert first.partition(" (")[0] in done.stderr
     assert "Confirmed: filled to 1,792, with a context of 2,048 tokens." in done.stdout
-    assert all(word in done.stdout for word in ("--no-repack", "█", "Before", "After"))
+    assert all(word in done.stdout for word in ("--repack", "█", "Before", "After"))
     assert not list((fresh_home / "tuning").iterdir())
     ((_, profile),) = stored_profiles(pytest.fail)
     assert profile.changes.keys() <= {"repack"}
@@ -188,7 +188,7 @@ def test_profiles_of_format_1_open_whole_and_a_damaged_one_is_passed_over(fresh_
     (folder / "cut.json").write_bytes(stored.read_bytes()[:99])
     said = []
     ((_, profile),) = stored_profiles(said.append)
-    assert {"format": 1, **asdict(profile)} == json.loads(stored.read_bytes())
+    assert {"format": 1, **asdict(profile)} == json.loads(stored.read_bytes()) | {"stretched_to": 0}
     assert ["cut.json" in message for message in said] == [True]
 
 
@@ -209,6 +209,22 @@ def test_no_candidate_touches_quality_or_a_pin_and_the_ladder_passes_the_plan(ho
     assert sizes[0] < 0.7 * space.capacity < space.capacity < sizes[-1]
 
 
+@pytest.mark.parametrize(
+    ("pins", "tried"),
+    [({}, [True]), ({"kernels": False}, [False]), ({"repack": False}, [])],
+)
+def test_repacking_is_tried_the_other_way_unless_it_is_pinned(tiny, pins, tried):
+    found, goal = surveyed(tiny, **pins)
+    candidates = Candidates(found, goal, start := found.plan(goal))
+    space = space_of(candidates, 512)
+    steps = [axis.paths[0][0] for axis in space.axes if axis.name == "repacking"]
+    allowed = [step for step in steps if space.allows(step, {})]
+    launched = [found.plan(candidates.exact_goal(step)).settings for step in allowed]
+    assert [(each.repack, each.kernels) for each in launched] == [
+        (repack, start.settings.kernels) for repack in tried
+    ]
+
+
 def test_the_ladder_keeps_under_a_vram_ceiling(hollow_35b):
     found, goal = surveyed(hollow_35b, "rtx5080", context=65_536)
     goal = replace(goal, vram=5 * GiB)
@@ -224,7 +240,7 @@ def test_a_deep_trial_goes_on_from_the_state_of_the_last_one(model, request, fre
     first = lab.trial({}, True)
     assert depths == [0, *range(256, 1793, 256)]
     depths.clear()
-    second = lab.trial({"repack": False}, True)
+    second = lab.trial({"repack": True}, True)
     assert (depths, second.depth, len(second.curve)) == ([0, 1792], 1792, len(first.curve))
     slower = lab.trial(changed := {"ubatch": 16}, False).prefill_tps / shallow.prefill_tps
     expected = [point.prefill_tps * slower for point in first.curve[:-1]]

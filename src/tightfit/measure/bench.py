@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
-from tightfit.measure import corpus, facts
+from tightfit.measure import facts
 from tightfit.measure.ids import Ids
 from tightfit.measure.privacy import anonymous
 from tightfit.measure.recall import Recalled, check_recall
@@ -16,7 +16,7 @@ from tightfit.measure.result import Result
 from tightfit.measure.runner import WARM_UP_REPETITION, Runner
 from tightfit.measure.sample import Sample
 from tightfit.measure.scratch import scratch_in
-from tightfit.measure.shortcut import SHORT_PROMPT, Shortcut
+from tightfit.measure.shortcut import Shortcut, may_stretch
 from tightfit.measure.stretch import CannotStretch
 from tightfit.measure.stretcher import Stretcher
 from tightfit.measure.target import Target
@@ -41,6 +41,7 @@ class Bench:
     ids: Ids | None = None
     say: Callable[[str], None] = lambda message: None
     fill: bool = False  # never stretch a context
+    _stretched_depths: set[int] = field(default_factory=set, init=False)
 
     def suited_goal(self, survey: Survey, goal: Goal) -> Goal:
         """With room for the workloads unless the context was given, and no cache of prompts."""
@@ -74,7 +75,8 @@ class Bench:
             machine=facts.machine_facts(survey.machine),
         )
         left = list(self.workloads)
-        stretchable = set() if self.fill else set(filter(_may_stretch, left))
+        saves_states = survey.description.capabilities.family == "llama.cpp"
+        stretchable = set(filter(may_stretch, left)) if saves_states and not self.fill else set()
         while left:
             with ExitStack() as cleanup:
                 scratch = (
@@ -92,19 +94,14 @@ class Bench:
                     yield from (replace(failed, **asdict(workload)) for workload in left)
                     return
                 blank = replace(conditions, settings=facts.settings_facts(running.plan.settings))
-                shortcut = Shortcut(runner, Stretcher(running, runner, scratch), self.say)
+                stretcher = Stretcher(running, runner, scratch)
+                shortcut = Shortcut(runner, stretcher, self.say, self._stretched_depths)
                 while left:
-                    usage, row = (
-                        Usage(running.engine.pid, vram_before),
-                        replace(blank, **asdict(left[0])),
-                    )
+                    usage = Usage(running.engine.pid, vram_before)
+                    row = replace(blank, **asdict(left[0]))
+                    way = shortcut if left[0] in stretchable else None
                     try:
-                        yield self._measure(
-                            runner,
-                            row,
-                            usage,
-                            shortcut=shortcut if left[0] in stretchable else None,
-                        )
+                        yield self._measure(runner, row, usage, shortcut=way)
                         left.pop(0)
                     except CannotStretch as error:
                         self.say(f"{error} Really filling {row.n_depth:,} tokens instead.")
@@ -158,11 +155,6 @@ class Bench:
             peaks = {"peak_ram": usage.peak_ram or None, "peak_vram": usage.peak_vram}
             result = replace(result, bytes_read=usage.bytes_read, **peaks)  # type: ignore[arg-type]
         return result.with_samples(samples)
-
-
-def _may_stretch(workload: Workload) -> bool:
-    """Recall needs the text itself, and --corpus names the very tokens."""
-    return workload.source == corpus.NAME and workload.n_depth > 2 * SHORT_PROMPT
 
 
 def _shortened(workload: Workload) -> Workload:

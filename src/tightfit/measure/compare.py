@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from tightfit.measure.result import Result
@@ -11,6 +11,7 @@ FIGURES = ("prefill_tps", "decode_tps")
 _WORKLOAD = {"n_prompt": "prompt", "n_gen": "answer", "n_depth": "depth", "source": "text"}
 _CONDITIONS = ("model", "engine", "machine", "settings")
 _SAME_LENGTH = 0.15
+_BEFORE_THEY_EXISTED = {"kernels": False}  # settings that the runs of older releases lack
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,16 @@ def compare(now: Sequence[Result], before: Sequence[Result]) -> list[Comparison]
 
 
 def _against_nearest(result: Result, others: Sequence[Result]) -> Comparison:
-    names = result.workload.label, result.variant
+    blank = Comparison(result.workload.label, result.variant, stretched=result.stretched)
     if not others:
-        return Comparison(
-            *names, obstacles=["the other run has no results"], stretched=result.stretched
-        )
+        return replace(blank, obstacles=["the other run has no results"])
     other = min(others, key=lambda each: _distance(result, each))
     if obstacles := list(_workload_differences(result, other)) or list(_obstacles(result, other)):
-        return Comparison(*names, obstacles=obstacles, stretched=result.stretched)
+        return replace(blank, obstacles=obstacles)
     ratios = [ratio for figure in FIGURES if (ratio := _ratio(figure, result, other))]
     obstacles = [] if ratios else ["it has no speed to compare"]
     differences = list(_condition_differences(result, other))
-    return Comparison(*names, ratios, obstacles, differences, result.stretched)
+    return replace(blank, ratios=ratios, obstacles=obstacles, differences=differences)
 
 
 def _distance(result: Result, other: Result) -> tuple[int, bool, bool, int]:
@@ -91,6 +90,8 @@ def _condition_differences(now: Result, before: Result) -> Iterator[str]:
         return
     for group in _CONDITIONS:
         ours, theirs = getattr(now, group), getattr(before, group)
+        if group == "settings" and ours and theirs:
+            ours, theirs = _BEFORE_THEY_EXISTED | ours, _BEFORE_THEY_EXISTED | theirs
         for name in (name for name in ours if name in theirs):
             values = [list(v) if isinstance(v, tuple) else v for v in (ours[name], theirs[name])]
             if values[0] != values[1]:

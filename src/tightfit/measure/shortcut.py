@@ -1,9 +1,11 @@
 """Run `bench`'s workloads on a stretched context, where really filling it would take minutes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from tightfit.measure import corpus
 from tightfit.measure.runner import Runner
 from tightfit.measure.sample import Sample
 from tightfit.measure.stretcher import Stretcher, takes_minutes
@@ -12,37 +14,44 @@ from tightfit.measure.waiting import watched
 from tightfit.measure.workload import Workload
 from tightfit.units import format_duration
 
-SHORT_PROMPT = 512
+_SHORT_PROMPT = 512
+
+
+def may_stretch(workload: Workload) -> bool:
+    """Recall needs the text itself, and --corpus names the very tokens."""
+    return workload.source == corpus.NAME and workload.n_depth > 2 * _SHORT_PROMPT
 
 
 class Shortcut:
     """There is one for each engine. It times one short prompt, and judges all depths by that."""
 
-    def __init__(self, runner: Runner, stretcher: Stretcher, say: Callable[[str], None]) -> None:
-        self._runner, self._stretcher, self._say = runner, stretcher, say
-        self._speed: float | None = None
-        self._is_saved = False
-        self._depth = 0  # that was last announced
+    def __init__(
+        self, runner: Runner, stretcher: Stretcher, say: Callable[[str], None], depths: set[int]
+    ) -> None:
+        """`depths` are those that a sweep has stretched. They stay so, for its rows to compare."""
+        self._runner, self._stretcher, self._say, self._depths = runner, stretcher, say, depths
+        self._speed, self._is_tried = 0.0, False
 
     def reaches(self, depth: int, usage: Usage) -> bool:
         """Stretches a state to that depth, or returns False if a real fill is quick enough."""
+        if depth < self._stretcher.least_depth:
+            return False
         with usage.without_reads():
-            if self._speed and not takes_minutes(depth, self._speed):
+            if not self._speed:
+                short = watched(partial(self._stretcher.save_short, _SHORT_PROMPT))
+                self._speed = short.prefill_tps or math.inf
+            if depth not in self._depths and not takes_minutes(depth, self._speed):
                 return False
-            if not self._is_saved:
-                short = watched(partial(self._stretcher.read_short, SHORT_PROMPT))
-                self._speed = self._speed or short.prefill_tps
-                if not (self._speed and takes_minutes(depth, self._speed)):
-                    return False
-                watched(self._stretcher.save_short)
-                self._is_saved = True
+            if not self._is_tried:
+                watched(self._stretcher.try_out)
+                self._is_tried = True
             self._stretcher.write(depth)  # on this thread, where Ctrl-C stops it
-        if self._speed and depth != self._depth:
+        if depth not in self._depths:
+            self._depths.add(depth)
             self._say(
-                f"Really filling {depth:,} tokens would take {format_duration(depth / self._speed)} "
-                "or more, so the context is stretched. --fill fills it."
+                f"Really filling {depth:,} tokens would take {format_duration(depth / self._speed)}"
+                " or more, so the context is stretched. --fill fills it."
             )
-        self._depth = depth
         return True
 
     def run(self, usage: Usage, workload: Workload, repetition: int) -> Sample:

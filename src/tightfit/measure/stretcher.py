@@ -1,5 +1,6 @@
 """Put an engine that we started at any depth in seconds, with a stretched state."""
 
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tightfit.runtime.launch import Running
 _LONGEST_FILL_SECONDS = 60
 _SEED = 3000  # of no other text, so that a real fill never finds stretched tokens cached
 _SLOT = 0
-_TRIAL_TOKENS = 32
+_BEYOND_THE_WINDOW = 32
 
 
 def takes_minutes(depth: int, prefill_tps: float) -> bool:
@@ -25,7 +26,7 @@ def takes_minutes(depth: int, prefill_tps: float) -> bool:
 
 
 class Stretcher:
-    """Call `read_short`, `save_short` and `write` in turn, then `restore` before each `complete`.
+    """Call `save_short`, `try_out` and `write` in turn, then `restore` before each `complete`.
 
     All but `write` wait for the engine. Each raises CannotStretch where a real fill is needed.
     """
@@ -41,17 +42,22 @@ class Stretcher:
         """Whether answers are drafted. On a repeated text, their speed then says nothing."""
         return self._settings.spec_type != "none"
 
-    def read_short(self, length: int) -> Sample:
-        """Has the engine read the prompt that is to be repeated."""
-        if not self._target.takes_tokens:
-            raise CannotStretch("This engine does not save its state.")
-        self._short = [*islice(self._runner.tokens(_SEED), length)]
-        return self._target.complete(self._short, 0, 0, reuse=False, slot=_SLOT)
+    @property
+    def least_depth(self) -> int:
+        """The engine reuses no restored state that lies within a sliding window."""
+        return self._window + _BEYOND_THE_WINDOW
 
-    def save_short(self) -> None:
-        """Saves that prompt's state, and tries a small stretch, which costs little if it fails."""
-        self._ask("save", self._files.short)
-        self.write(len(self._short) + _TRIAL_TOKENS)
+    def save_short(self, length: int) -> Sample:
+        """Has the engine read the prompt that is to be repeated, and saves its state."""
+        path = self._files.short
+        self._short = [*islice(self._runner.tokens(_SEED), length)]
+        sample = self._target.complete(self._short, 0, 0, reuse=False, slot=_SLOT)
+        self._ask("save", path)
+        return sample
+
+    def try_out(self) -> None:
+        """Tries a small stretch, since an engine that does not reuse it computes all its tokens."""
+        self.write(self.least_depth)
         try:
             self.restore()
             self.complete(self._short[:1], 0, 0)
@@ -63,8 +69,7 @@ class Stretcher:
         """Stretches the saved state to that depth."""
         if depth != len(self._tokens):
             self._tokens = []
-            window = max(layer.window for layer in shape_of(self._model).layers)
-            self._tokens = stretch(self._files.short, self._files.deep, depth, window)
+            self._tokens = stretch(self._files.short, self._files.deep, depth, self._window)
 
     def restore(self) -> None:
         """Gives the engine the stretched state, in place of all that it holds."""
@@ -78,6 +83,10 @@ class Stretcher:
         if sample.prompt_tokens > len(more):
             raise CannotStretch("The engine computed the stretched state's tokens again.")
         return sample
+
+    @cached_property
+    def _window(self) -> int:
+        return max(layer.window for layer in shape_of(self._model).layers)
 
     @property
     def _files(self) -> Scratch:

@@ -133,8 +133,9 @@ class Lab:
         terms = runner, self.pace, self._usual, deadline, partial(self.on_start, candidate)
         if running.plan.family != "llama.cpp":
             return Fill(*terms).at_once()
-        context = running.plan.settings.context
-        if self._may_stretch and worth_stretching(context, self.pace, self._usual, deadline):
+        stretcher = Stretcher(running, runner, scratch)
+        depths = running.plan.settings.context, stretcher.least_depth
+        if self._may_stretch and worth_stretching(*depths, self.pace, self._usual, deadline):
             self.is_stretching = True
-            return Probes(*terms, Stretcher(running, runner, scratch)).to_the_end()
+            return Probes(*terms, stretcher).to_the_end()
         return Fill(*terms).in_steps(SavedFill(running, runner.target.http))

@@ -16,11 +16,14 @@ _SHORT_STATE, _SHORTEST_PROMPT = 64, 32
 _FEWEST_PROBES = 3  # for which the prompts are shortened
 
 
-def worth_stretching(context: int, pace: Pace, shallow: Outcome, deadline: float) -> bool:
+def worth_stretching(
+    context: int, least_depth: int, pace: Pace, shallow: Outcome, deadline: float
+) -> bool:
     """Says whether really filling the context would take minutes, or not fit the time."""
     end, speed = context - LEFT_FREE, shallow.prefill_tps
     fits = SLOWER_AT_DEPTH * end / speed < deadline - time.monotonic()
-    return end >= 2 * pace.prompt and (takes_minutes(end, speed) or not fits)
+    has_room = end >= pace.prompt + max(pace.prompt, least_depth)
+    return has_room and (takes_minutes(end, speed) or not fits)
 
 
 @dataclass
@@ -61,8 +64,8 @@ class Probes:
     def _prepare(self) -> None:
         warm_up(self.runner)
         self._prompt = self.runner.prompt(self._length + 1, 0)
-        self.stretcher.read_short(_SHORT_STATE)
-        self.stretcher.save_short()
+        self.stretcher.save_short(_SHORT_STATE)
+        self.stretcher.try_out()
 
     def _climb(self) -> None:
         """Doubles the depth each time, so that attention can at most halve the speed.
@@ -71,7 +74,7 @@ class Probes:
         short, it leaves out the shallow probes.
         """
         depths = [self._end]
-        while depths[0] // 2 >= 2 * self._length:
+        while depths[0] // 2 >= self._length + max(self._length, self.stretcher.least_depth):
             depths.insert(0, depths[0] // 2)
         for index, depth in enumerate(depths):
             needed = sum(map(self._expected, depths[index:])) + SLOWER_AT_DEPTH * self._answering
@@ -102,7 +105,7 @@ class Probes:
         return None if self.stretcher.drafts else sample.decode_tps
 
     def _expected(self, depth: int) -> float:
-        """Estimates a probe's seconds, on the line from the shallow speed through the last probe."""
+        """Estimates a probe's seconds, on the line through the shallow speed and the last probe."""
         shallow = self.shallow.prefill_tps
         last = self._curve[-1] if self._curve else Point(self._end, shallow / SLOWER_AT_DEPTH)
         slower = 1 + max(shallow / last.prefill_tps - 1, 0) * depth / last.depth
