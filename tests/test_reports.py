@@ -24,6 +24,7 @@ from tightfit.measure.sweep import sweep_of
 from tightfit.measure.workload import Workload, choose_workloads
 from tightfit.report.charts import by_setting
 from tightfit.report.html import html_page
+from tightfit.report.results import settings_text
 from tightfit.report.tables import as_csv, markdown
 from tightfit.units import parse_tokens
 
@@ -127,6 +128,10 @@ def test_a_run_from_before_the_operators_compares_as_one_without_them():
     for kernels, differences in ((False, []), (True, ["kernels is True, and was False"])):
         (each,) = compare([replace(old, settings=old.settings | {"kernels": kernels})], [old])
         assert (len(each.ratios), each.differences) == (2, differences)
+
+
+def test_the_settings_say_whose_operators_ran():
+    assert [settings_text({"kernels": on}) for on in (True, False)] == ["--kernels", "--no-kernels"]
 
 
 def test_a_stretched_result_is_set_only_beside_stretched_ones_and_is_marked_in_each_format():

@@ -197,9 +197,9 @@ def test_bench_stretches_only_beyond_a_window_that_its_short_prompt_does_not_fil
     reader = gguf.GGUFReader(wide := shutil.copy(gpt_oss, tmp_path), "r+")
     reader.fields["gpt-oss.attention.sliding_window"].parts[-1][0] = 1200
     reader.data.flush()
-    rows, said = results(wide, *QUICK, "-p", "16", "-n", "0", "-d", f"1100,{DEPTH}")
+    rows, said = results(wide, *QUICK, "-p", "64", "-n", "0", "-d", f"1100,{DEPTH}")
     assert [row["stretched"] for row in rows] == [False, True]
-    assert (computed(rows[1]), "instead" in said) == ([(DEPTH, 16)] * 2, False)
+    assert (computed(rows[1]), "instead" in said) == ([(DEPTH, 64)] * 2, False)
 
 
 def test_recall_and_an_ids_file_are_never_stretched(dense, slow, tmp_path):

@@ -9,7 +9,7 @@ from tightfit.settings import KNOBS, Settings
 from tightfit.units import format_size
 
 Table = list[list[str]]  # the first row is the head
-_ALWAYS_SHOWN = ("context", "kv_k", "kv_v", "threads", "ubatch")
+_ALWAYS_SHOWN = ("context", "kv_k", "kv_v", "threads", "ubatch", "kernels")
 _SIZES = ("expert_cache", "gpu_expert_cache", "prompt_cache")
 
 
