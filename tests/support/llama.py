@@ -97,12 +97,12 @@ class Model:
 
 
 class Context:
-    def __init__(self, model, tokens=256, flash_attention=True, threads=1):
+    def __init__(self, model, tokens=256, flash_attention=True):
         params = call("llama_context_default_params", returns=ContextParams)
         defaults = params.ubatch, params.threads, params.flash_attention
         assert defaults == (512, 4, -1), "llama_context_params has changed"
         params.context, params.flash_attention = tokens, flash_attention
-        params.threads = params.batch_threads = threads
+        params.threads = params.batch_threads = 1  # more would spin while other tests run
         self._words = model.words
         self._handle = call("llama_init_from_model", model.handle, params)
         assert self._handle
