@@ -1,6 +1,7 @@
 // Tests of the file reader, the cache, the feed and the dense weights. test_native.py builds them
 // with sanitizers, and for Windows.
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <memory>
 #include <random>
@@ -11,6 +12,10 @@
 #include "cache/feed.h"
 #include "check.h"
 #include "faults.h"
+
+#ifndef _WIN32
+#include <sys/mman.h>
+#endif
 
 using namespace tightfit;
 
@@ -138,6 +143,16 @@ TEST(an_old_hot_set_fades) {
     f.use(1);
     f.use(2);
     CHECK(!f.cache->cached(0) && f.cache->cached(1));
+}
+
+TEST(a_use_of_no_weight_changes_no_rank) {
+    Fixture f(3 * kSmallSlot);
+    for (uint32_t matrix = 0; matrix < kExperts; ++matrix) f.cache->note_use(matrix, 0);
+    f.use(0, 100);
+    f.use(1, 50);
+    for (uint32_t matrix = 2; matrix < kExperts; ++matrix) f.use(matrix, matrix % 2);
+    CHECK(f.cache->rank(0) > f.cache->rank(1) && f.cache->rank(1) > f.cache->rank(2));
+    CHECK(f.cache->cached(0) && f.cache->cached(1));
 }
 
 TEST(reads_run_in_parallel) {
@@ -358,11 +373,41 @@ TEST(dense_weights_are_copied_whole_or_not_at_all) {
                         {"last", f.file.get(), end - 7, 7},
                         {"cut", f.file.get(), end - 7, 8}},
                        3, f.counters);
-    CHECK(std::memcmp(dense.find("large", large), &f.contents[96], large) == 0);
+    CHECK(std::memcmp(dense.find(*f.file, "large", large), &f.contents[96], large) == 0);
     dense.settle();
-    CHECK(std::memcmp(dense.find("last", 7), &f.contents[end - 7], 7) == 0);
-    CHECK(!dense.find("cut", 8) && !dense.find("last", 6) && !dense.find("other", 7));
+    CHECK(std::memcmp(dense.find(*f.file, "last", 7), &f.contents[end - 7], 7) == 0);
+    CHECK(!dense.find(*f.file, "cut", 8) && !dense.find(*f.file, "last", 6) &&
+          !dense.find(*f.file, "other", 7));
     CHECK(f.counters.dense_bytes == large + 7);
+}
+
+TEST(a_tensor_of_another_file_has_no_dense_copy) {
+    Fixture f(kSmallSlot);
+    std::filesystem::copy_file(kPath, "other.bin");
+    DenseWeights dense({{"norm", f.file.get(), 96, 7}}, 1, f.counters);
+    CHECK(dense.find(*f.file, "norm", 7) && !dense.find(File("other.bin"), "norm", 7));
+}
+
+const void* map_file(const char* path) {
+#ifdef _WIN32
+    HANDLE file =
+        CreateFileA(path, GENERIC_READ, FILE_SHARE_READ, nullptr, OPEN_EXISTING, 0, nullptr);
+    return MapViewOfFile(CreateFileMappingA(file, nullptr, PAGE_READONLY, 0, 0, nullptr),
+                         FILE_MAP_READ, 0, 0, 0);
+#else
+    return mmap(nullptr, 2 * kSector, PROT_READ, MAP_SHARED, open(path, O_RDONLY), 0);
+#endif
+}
+
+TEST(a_mapping_is_traced_to_its_file_and_not_to_a_copy) {
+    Fixture f(kSmallSlot);
+    for (const char* path : {"second.bin", "other.bin"}) std::filesystem::copy_file(kPath, path);
+    Files files;
+    for (const char* path : {kPath, "second.bin"}) {
+        const File* file = files.open(path);
+        CHECK(files.mapped_at(static_cast<const char*>(map_file(path)) + kSector + 32) == file);
+    }
+    CHECK(!files.mapped_at(map_file("other.bin")) && !files.mapped_at(f.contents.data()));
 }
 
 }  // namespace

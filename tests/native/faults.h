@@ -7,7 +7,7 @@
 #include <chrono>
 #include <thread>
 
-#include "file.h"
+#include "cache/file.h"
 
 #ifdef _WIN32
 #include <windows.h>
