@@ -1,6 +1,7 @@
 """Stretched states on real engines, and their use in `bench` and `tune`."""
 
 import json
+import math
 import os
 import shutil
 import time
@@ -16,6 +17,7 @@ from tightfit.cli.bench import bench
 from tightfit.cli.tune import tune
 from tightfit.measure import shortcut, stretcher
 from tightfit.measure.runner import Runner
+from tightfit.measure.sample import Sample
 from tightfit.measure.scratch import scratch_in
 from tightfit.measure.stretch import CannotStretch, stretch
 from tightfit.measure.stretcher import Stretcher
@@ -26,12 +28,13 @@ from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.tune import session
 from tightfit.tune.candidates import Candidates
+from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal
 from tightfit.tune.lab import Lab
 from tightfit.tune.pace import Pace
-from tightfit.tune.probes import worth_stretching
+from tightfit.tune.probes import Probes, worth_stretching
 from tightfit.tune.profile import stored_profiles
-from tightfit.tune.trial import Outcome
+from tightfit.tune.trial import Outcome, has_collapsed
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 QUICK = ("-t", "1", "--context", "2k", "-r", "2", "--no-warmup")
@@ -258,6 +261,39 @@ def test_tune_stretches_what_takes_minutes_or_does_not_fit_its_time(
 ):
     deadline = time.monotonic() + seconds
     assert worth_stretching(context, window, Pace(256, 4), Outcome(speed, 5), deadline) is is_worth
+
+
+class SimulatedStretcher:
+    """A token's time is all attention, and ten times that in the first `spills` deep prompts."""
+
+    least_depth, drafts = 32, False
+
+    def __init__(self, spills):
+        self._spills, self._depth = spills, 0
+        self.save_short = self.try_out = self.restore = lambda *arguments: None
+
+    def write(self, depth):
+        self._depth = depth
+
+    def complete(self, more, generate, seed):
+        seconds = len(more) * (self._depth + len(more) / 2) / 10**5
+        if self._depth > 10_000 and self._spills:
+            seconds, self._spills = 10 * seconds, self._spills - 1
+        return Sample(len(more), self._depth, seconds, generate, 1, seconds)
+
+
+@pytest.mark.parametrize(
+    ("spills", "depth", "collapses"), [(0, 65_536, False), (1, 65_536, False), (9, 16_384, True)]
+)
+def test_probes_tell_a_spill_from_attention_and_from_a_busy_moment(spills, depth, collapses):
+    runner = SimpleNamespace(
+        target=SimpleNamespace(context=65_536 + LEFT_FREE),
+        run=lambda workload, repetition: None,
+        prompt=lambda length, repetition: [300] * length,
+    )
+    terms = Pace(256, 4), Outcome(780, 10), math.inf, lambda depth: None
+    outcome = Probes(runner, *terms, SimulatedStretcher(spills)).to_the_end()
+    assert (outcome.depth, has_collapsed(outcome.curve)) == (depth, collapses)
 
 
 def lab_for(path, fill=False):
