@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from support import llama
+from support.kernels import needs_kernels
 from support.llama import call
 from tightfit.engine.process import Engine
 from tightfit.model.model import load_model
+from tightfit.native import library
 from tightfit.native.job import Job
 from tightfit.native.weights import divide
 from tightfit.settings import Settings
@@ -21,7 +23,10 @@ from tightfit.units import MiB
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="its engine exports nothing")
 
 TOKENS = list(range(300, 340))
-BACKEND_SLOTS, DEVICE_SLOTS = 19, 17
+# In pointers, as in the pinned build's ggml-backend-impl.h.
+BACKEND_SLOTS, DEVICE_SLOTS, BUFFER_SLOTS, BUFFER_TYPE_SLOTS, REGISTRY_SLOTS = 19, 17, 18, 10, 6
+SET_TENSOR, COMPUTE_GRAPH, INIT_BACKEND = 3, 13, 5
+TwoPointers = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)
 
 
 def paging(path):
@@ -60,14 +65,14 @@ def stranger(handle, slots):
 
 
 def results_of_hooks_that_throw(path):
-    """The sizes and the slots are those of the pinned build's ggml-backend-impl.h."""
     cpu = call("ggml_backend_dev_by_name", b"CPU")
     backend = stranger(call("ggml_backend_dev_init", cpu, None), BACKEND_SLOTS)
     # A GPU is a further device whose backend copies asynchronously.
     copy = ctypes.CFUNCTYPE(None, *[c_void_p] * 5)(lambda *_: None)
-    start = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(lambda *_: ctypes.addressof(backend))
+    start = TwoPointers(lambda *_: ctypes.addressof(backend))
     device = stranger(cpu, DEVICE_SLOTS)
-    backend[3], device[5] = ctypes.cast(copy, c_void_p), ctypes.cast(start, c_void_p)
+    backend[SET_TENSOR] = ctypes.cast(copy, c_void_p)
+    device[INIT_BACKEND] = ctypes.cast(start, c_void_p)
     call("ggml_backend_device_register", device)
     llama.attach()
 
@@ -77,11 +82,11 @@ def results_of_hooks_that_throw(path):
     mapped = np.memmap(path, mode="r")
     memory = c_void_p(mapped.ctypes.data), c_size_t(4096), c_size_t(4096)
     buffer = call("ggml_backend_dev_buffer_from_host_ptr", cpu, *memory)
-    registry = stranger(call("ggml_backend_dev_backend_reg", cpu), 6)
-    buffer_type = stranger(call("ggml_backend_dev_buffer_type", cpu), 10)
+    registry = stranger(call("ggml_backend_dev_backend_reg", cpu), REGISTRY_SLOTS)
+    buffer_type = stranger(call("ggml_backend_dev_buffer_type", cpu), BUFFER_TYPE_SLOTS)
     on_cpu, on_gpu = (call("ggml_backend_dev_init", each, None) for each in (cpu, device))
     other_cpu, other_gpu = (stranger(each, BACKEND_SLOTS) for each in (on_cpu, on_gpu))
-    other_device = stranger(cpu, DEVICE_SLOTS)
+    other_device, other_buffer = stranger(cpu, DEVICE_SLOTS), stranger(buffer, BUFFER_SLOTS)
 
     def compute(where):
         return call("ggml_backend_graph_compute_async", where, graph, returns=c_int)
@@ -93,7 +98,7 @@ def results_of_hooks_that_throw(path):
         call("ggml_backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads"),
     ]
     statuses = [
-        call("ggml_backend_buffer_init_tensor", stranger(buffer, 18), tensor, returns=c_int),
+        call("ggml_backend_buffer_init_tensor", other_buffer, tensor, returns=c_int),
         compute(other_cpu),
         compute(other_gpu),
     ]
@@ -120,3 +125,51 @@ def test_an_old_failure_does_not_explain_a_new_one(thrown):
         engine.take_job(job, None)
         assert job.pager.last_failure in engine.explain("Compute error.", job.failures - 1)
         assert engine.explain("Compute error.", job.failures) == "Compute error."
+
+
+def attach_to_an_engine_that_differs_at(operation):
+    """Its results of that operation are a tenth larger."""
+    symbols, alive, backends = library.symbols_of(llama.ENGINE), [], []
+    Compute = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
+
+    def spoil(backend):
+        slots = ctypes.cast(backend, ctypes.POINTER(c_void_p))
+        original = Compute(slots[COMPUTE_GRAPH])
+
+        def compute(backend, graph):
+            status, node = original(backend, graph), call("ggml_graph_node", c_void_p(graph), 0)
+            if call("ggml_op_desc", node, returns=ctypes.c_char_p).decode() == operation:
+                data = call("ggml_get_data", node, returns=ctypes.POINTER(ctypes.c_float))
+                count = call("ggml_nelements", node, returns=c_int64)
+                np.ctypeslib.as_array(data, (count,))[:] *= 1.1
+            return status
+
+        alive.append(Compute(compute))
+        slots[COMPUTE_GRAPH] = ctypes.cast(alive[-1], c_void_p)
+
+    @TwoPointers
+    def start(device, params):
+        backend = TwoPointers(symbols("ggml_backend_dev_init"))(device, params)
+        backends.extend(filter(None, [backend]))
+        if len(backends) == 2:  # the first proves the layout, and this one runs the checks
+            spoil(backend)
+        return backend
+
+    swapped = {"ggml_backend_dev_init": ctypes.cast(start, c_void_p).value}
+    return library.attach(lambda name: swapped.get(name) or symbols(name))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("operation", "turned_off"),
+    [
+        ("FLASH_ATTN_EXT", ["attention"]),
+        ("MUL_MAT_ID", ["experts"]),
+        ("MUL_MAT", ["experts", "matrices"]),  # they have the same kernels
+        ("GATED_DELTA_NET", ["delta_net"]),
+    ],
+)
+def test_each_operators_check_notices_a_difference(operation, turned_off):
+    job = Job(level=library.chosen_level())
+    assert llama.in_own_process(attach_to_an_engine_that_differs_at, operation, job=job)
+    assert job.kernels.turned_off == turned_off

@@ -19,16 +19,16 @@ from tightfit.native import library
 ENGINE = xllamacpp.xllamacpp.__file__
 
 
-def in_own_process(function, *arguments, job, environment=os.environ, prefix=()):
+def in_own_process(function, *arguments, job):
     """Calls a test module's function, whose attach() gets `job`. JSON carries what it returns."""
     code = (
         f"import json, sys; sys.path += {[entry for entry in sys.path if entry]!r}\n"
         f"from {function.__module__} import {function.__name__} as function\n"
         "print('\\n' + json.dumps(function(*json.loads(sys.argv[1]))))"
     )
-    command = [*prefix, sys.executable, "-c", code, json.dumps(arguments, default=str)]
+    command = [sys.executable, "-c", code, json.dumps(arguments, default=str)]
     try:
-        done = subprocess.run(command, env=environment | job.environment, capture_output=True)
+        done = subprocess.run(command, env=os.environ | job.environment, capture_output=True)
     finally:
         job.close()
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-4000:]
