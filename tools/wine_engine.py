@@ -1,9 +1,9 @@
-"""Make a Windows llama-server usable as an --engine on Linux, under Wine, with the pager's DLL.
+"""Make a Windows llama-server usable as an --engine on Linux, under Wine, with our library.
 
     uv run python tools/wine_engine.py FOLDER
 
-FOLDER holds llama-server.exe and its DLLs. This adds the pager, compiled with $CXX or else MinGW,
-and a launcher, whose path it prints.
+FOLDER holds llama-server.exe and its DLLs. This adds the library, compiled with $CXX or else
+MinGW, and a launcher, whose path it prints.
 """
 
 import os
@@ -20,10 +20,13 @@ exec wine {server} "$@"
 
 
 def main(folder: Path) -> None:
-    library, launcher = folder / "libtightfit_pager.dll", folder / "llama-server"
+    library, launcher = folder / "libtightfit_native.dll", folder / "llama-server"
     compiler = shlex.split(os.environ.get("CXX", "x86_64-w64-mingw32-g++-posix"))
     flags = ["-std=c++17", "-O2", "-shared", "-static", "-pthread", "-Wall", "-Wextra"]
-    subprocess.run([*compiler, *flags, *sorted(NATIVE.glob("*.cpp")), "-o", library], check=True)
+    if b"clang" not in subprocess.check_output([*compiler, "--version"]):
+        flags.append("-Wa,-muse-unaligned-vector-move")  # for the reason in hatch_build.py
+    sources = sorted(NATIVE.rglob("*.cpp"))
+    subprocess.run([*compiler, *flags, f"-I{NATIVE}", *sources, "-o", library], check=True)
     paths = {"library": library, "server": folder / "llama-server.exe"}
     quoted = {name: shlex.quote(f"Z:{path}") for name, path in paths.items()}
     launcher.write_text(LAUNCHER.format(**quoted), encoding="utf-8")
