@@ -4,14 +4,18 @@ import json
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from support.command import serving, tightfit
+from support.kernels import needs_kernels
 from tightfit.engine.driver import Launch
 from tightfit.engine.process import Engine
 from tightfit.model.model import load_model
+from tightfit.native.job import Job
+from tightfit.native.library import chosen_level
 from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.units import MiB
@@ -39,6 +43,8 @@ def test_the_plan_is_what_the_engine_allocates(llama_server, name, pinned, reque
     plan = found.plan(goal)
     with Engine() as engine:  # stopped before its first token, which takes this device seconds
         command = found.driver.command(Launch(model, plan, name, engine.port, engine.key))
+        engine.take_job(job := Job(level=chosen_level() if plan.settings.kernels else None), None)
+        command = replace(command, environment={**command.environment, **job.environment})
         engine.start(command, until=lambda: "graph splits" in "".join(engine.log))
     log, tiers = "\n".join(engine.log), plan.tiers
 
@@ -125,3 +131,13 @@ def test_an_engine_that_ignores_the_pager_is_started_again_without(llama_server,
     with serving(tiny, "--engine", engine, "--vram", "0", "--expert-cache", "1M") as server:
         assert server.status()["pager"] is None
     assert "without the pager: the engine did not load its library" in server.printed
+
+
+@needs_kernels
+def test_an_engine_that_ignores_the_kernels_is_started_again_without(llama_server, tiny, tmp_path):
+    engine = wrapped(tmp_path, llama_server, "os.environ.pop('GGML_BACKEND_PATH', None)")
+    with serving(tiny, "--engine", engine, "--vram", "0") as server:
+        status = server.status()
+    assert (status["kernels"], status["plan"]["settings"]["kernels"]) == (None, False)
+    assert len((tmp_path / "launches").read_bytes()) == 2
+    assert "the engine did not load its library" in " ".join(server.printed.split())
