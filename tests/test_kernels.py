@@ -16,7 +16,7 @@ from tightfit.native.library import LEVEL_VARIABLE, cpu_levels
 pytestmark = [pytest.mark.usefixtures("fresh_home"), needs_kernels]
 
 TEXT = random.Random(0).choices(range(300, 1000), k=70)
-PROMPTS = [TEXT, TEXT[:3], TEXT[:20]]
+PROMPTS = [TEXT, TEXT[1:4], TEXT[4:24]]
 # Shares of the divergence between two prompts, about four times those that were measured.
 CLOSE, WITH_MORE_ROUNDING = 0.002, 0.015
 NO_DELTA_NET = ("attention", "experts", "matrices")
@@ -32,7 +32,7 @@ def in_order(candidates):
 def predictions(server):
     """By prompt and step. The answer is forced, so that no sampled token can part two servers."""
     fields = {"n_predict": 4, "n_probs": TINY.vocab, "logit_bias": [[400, 100]]}
-    answers = [server.complete(prompt, **fields).raise_for_status().json() for prompt in PROMPTS]
+    answers = server.complete(PROMPTS, **fields).raise_for_status().json()  # at once, given slots
     steps = [answer["completion_probabilities"] for answer in answers]
     return np.array([[in_order(step["top_logprobs"]) for step in each] for each in steps])
 
@@ -74,6 +74,7 @@ def test_they_run_at_every_level_of_this_cpu(tiny, expected, monkeypatch):
     ("name", "flags", "operators"),
     [
         ("gpt_oss", ("-ctk", "q8_0", "-ctv", "q4_0"), NO_DELTA_NET),
+        ("tiny", ("-np", "3"), OPERATORS),
         ("merged", ("-ctk", "q8_0", "-ctv", "q8_0", "-np", "2", "-kvu", "-t", "3"), OPERATORS),
     ],
 )
@@ -91,8 +92,9 @@ def test_beside_a_gpu(llama_server, merged):
     assert status["kernels"]["nodes_left_to_engine"]["delta_net"] > 0
 
 
-def test_on_more_engines(further_server, tiny):
-    flags = (tiny, *SMALL, "--engine", further_server)
+@pytest.mark.parametrize("slots", [(), ("-np", "3"), ("-np", "3", "-kvu")], ids=" ".join)
+def test_on_more_engines(further_server, tiny, slots):
+    flags = (tiny, *SMALL, "--engine", further_server, *slots)
     compare(engines_own(*flags), *flags)
 
 
