@@ -7,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import serving
+from support.native import missing
 from support.talk import FROM_DISK, Talk, once_saved, words
 
 NAME = '<img src=x onerror="document.title=1"> & 模型'
@@ -30,7 +31,7 @@ def server(tiny_mtp, tmp_path_factory):
 @pytest.fixture
 def page():
     if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
+        missing("chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         expect.set_options(timeout=30_000)

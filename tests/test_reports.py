@@ -12,6 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
+from support.native import missing
 from tightfit.errors import BadInput
 from tightfit.measure import corpus, privacy
 from tightfit.measure.compare import compare
@@ -177,7 +178,7 @@ def test_text_in_the_markdown_stays_text(hostile):
 
 def test_the_page_draws_its_charts_alone_and_text_stays_text(hostile, tmp_path):
     if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
+        missing("chromium")
     path = tmp_path / "report.html"
     path.write_text(html_page(hostile, compare(hostile.results, hostile.results)), encoding="utf-8")
     with sync_playwright() as playwright:

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from support.command import serving, tightfit
+from support.native import missing
 from tightfit.server.apis.thinking import in_engine_terms, leaving_room
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -17,7 +18,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def server(request, tiny):
     engine = "embedded" if request.param == "embedded" else os.environ.get("TIGHTFIT_TEST_SERVER")
     if not engine:
-        pytest.skip("set TIGHTFIT_TEST_SERVER as .ci/run does")
+        missing("TIGHTFIT_TEST_SERVER")
     with serving(tiny, "--context", "1k", "--engine", engine, "--vram", "0", "--temp", "0") as up:
         yield up
 

@@ -23,8 +23,8 @@ SIGNATURES = (
     Signature(
         "pager-unavailable",
         r"^tightfit: the pager cannot attach",
-        "The pager cannot attach to this engine.",
-        "Run with --no-pager.",
+        "The pager and the CPU operators cannot attach to this engine.",
+        "Run with --no-pager --no-kernels.",
     ),
     Signature(
         "wrong-cuda-build",

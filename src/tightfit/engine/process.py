@@ -120,6 +120,8 @@ class Engine:
         cause = self.job.read().last_failure
         if cause == _OUT_OF_MEMORY:
             return "The engine ran out of RAM. Close other programs, then send the request again."
+        if not self.job.pager:
+            return f"tightfit's CPU operators failed: {cause}. Start again with --no-kernels."
         return (
             f"The pager could not supply an expert: {cause}. "
             "Check the model's file and its disk, then send the request again."
