@@ -107,8 +107,8 @@ def test_nodes_left_to_the_engine_are_counted(tiny):
     with serving(tiny, *SMALL, "-ctk", "q5_1", "-ctv", "q5_1") as server:  # which has no kernel
         before = counts()
         server.complete(TEXT[:1], n_predict=10).raise_for_status()
-        # One of its four layers attends.
-        assert (counts() - before).tolist() == [[0, 30], [10, 0]]
+        # One of its four layers attends. A delta net also takes the two copies of its state.
+        assert (counts() - before).tolist() == [[0, 90], [10, 0]]
 
 
 # An engine that computes Q4_1 otherwise than its table of dot products says.

@@ -106,7 +106,8 @@ void recur(DeltaNet& delta_net, size_t threads) {
     const auto state = receive<float>();
     std::vector<float> output(n[0] * n[1] * n[2] * n[4], NAN), states(n[5] * state.size(), NAN);
     delta_net.begin({n[0], n[1], n[2], n[3], n[3], n[4], queries.rows(), keys.rows(), values.rows(),
-                     gates.rows(), betas.rows(), state.data(), output.data(), states.data(), n[5]});
+                     gates.rows(), betas.rows(), state.data(), output.data(), states.data(), n[5],
+                     state.size()});
     run(delta_net, threads);
     output.insert(output.end(), states.begin(), states.end());
     send(output);

@@ -36,6 +36,10 @@ struct Builders {
         RESOLVE(flash_attn_ext);
         RESOLVE(flash_attn_ext_add_sinks);
         RESOLVE(custom_4d);
+        RESOLVE(get_rows);
+        RESOLVE(reshape_4d);
+        RESOLVE(view_3d);
+        RESOLVE(cpy);
 #undef RESOLVE
         flash_attn_ext_rows =
             reinterpret_cast<decltype(flash_attn_ext_rows)>(find("ggml_flash_attn_ext_rows"));
@@ -51,6 +55,10 @@ struct Builders {
     void (*flash_attn_ext_add_sinks)(Tensor*, Tensor*);
     Tensor* (*custom_4d)(Context*, int type, int64_t, int64_t, int64_t, int64_t, Tensor** inputs,
                          int count, ggml::CustomOp, int threads, void*);
+    Tensor* (*get_rows)(Context*, Tensor*, Tensor* indices);
+    Tensor* (*reshape_4d)(Context*, Tensor*, int64_t, int64_t, int64_t, int64_t);
+    Tensor* (*view_3d)(Context*, Tensor*, int64_t, int64_t, int64_t, size_t, size_t, size_t offset);
+    Tensor* (*cpy)(Context*, Tensor* from, Tensor* to);
     // Only some builds have these.
     Tensor* (*flash_attn_ext_rows)(Context*, Tensor*, Tensor*, Tensor*, Tensor* mask, Tensor* cells,
                                    float scale, float slope, float cap);
@@ -133,21 +141,46 @@ public:
     }
 
     bool delta_net() {
-        constexpr int heads = 4, tokens = 3, streams = 2;
-        auto rows = [&](int width, int count, float spread) {
-            return noise(Type::kF32, width, count, tokens, streams, spread);
-        };
-        auto node = [&](int states_kept) {
-            return build_.gated_delta_net(
-                context_.get(), rows(kWidth, 2, 4), rows(kWidth, 2, 0.125f), rows(kWidth, heads, 1),
-                rows(1, heads, 0.3f), rows(1, heads, 1),
-                noise(Type::kF32, kWidth, kWidth, heads, streams), states_kept);
-        };
-        return agrees(node(1)) && agrees(node(2));
+        for (int states_kept : {1, 2}) {
+            Tensor* states = noise(Type::kF32, kWidth, kWidth, kHeads, 2);
+            if (!agrees(delta_step(states, states_kept)) || !in_place(states_kept)) return false;
+        }
+        return true;
     }
 
 private:
-    static constexpr int kWidth = 32, kDepth = 320, kMaskRows = 64;
+    static constexpr int kWidth = 32, kDepth = 320, kMaskRows = 64, kHeads = 4, kSteps = 3;
+
+    Tensor* delta_step(Tensor* states, int states_kept) {
+        auto rows = [&](int width, int count, float spread) {
+            return noise(Type::kF32, width, count, kSteps, static_cast<int>(states->ne[3]), spread);
+        };
+        return build_.gated_delta_net(context_.get(), rows(kWidth, 2, 4), rows(kWidth, 2, 0.125f),
+                                      rows(kWidth, kHeads, 1), rows(1, kHeads, 0.3f),
+                                      rows(1, kHeads, 1), states, states_kept);
+    }
+
+    // A step from the cache's slot 3 to its slot 1, and to slot 3 again if two states are kept.
+    bool in_place(int states_kept) {
+        constexpr int size = kWidth * kWidth * kHeads;
+        constexpr size_t bytes = size * sizeof(float);
+        Context* context = context_.get();
+        Tensor* cache = noise(Type::kF32, size, 4);
+        Tensor* index = api_.new_tensor_3d(context, ggml::kI32, 1, 1, 1);
+        *static_cast<int32_t*>(index->data) = 3;
+        Tensor* fetched = build_.get_rows(context, cache, index);
+        Tensor* step =
+            delta_step(build_.reshape_4d(context, fetched, kWidth, kWidth, kHeads, 1), states_kept);
+        auto states = [&](Tensor* tensor, size_t stride, size_t offset) {
+            return build_.view_3d(context, tensor, size, 1, states_kept, bytes, stride, offset);
+        };
+        ggml::Graph* graph = engine_.graph;
+        const int first = graph->node_count;
+        api_.build_forward_expand(graph,
+                                  build_.cpy(context, states(step, bytes, kSteps * step->nb[1]),
+                                             states(cache, 2 * bytes, bytes)));
+        return agrees(graph->nodes + first, graph->nodes + graph->node_count, *cache);
+    }
 
     Tensor* tensor_of(const std::vector<float>& values, Type type, int ne0, int ne1, int ne2,
                       int ne3) {
@@ -174,12 +207,22 @@ private:
 
     bool agrees(Tensor* node) {
         node->flags |= layout_.compute_flag;
-        auto* result = static_cast<float*>(node->data);
-        const size_t count = node->nb[3] * node->size(3) / sizeof(float);
-        if (engine_(&node, 1) != ggml::kSuccess) return false;
-        const std::vector<float> expected(result, result + count);
-        std::fill_n(result, count, NAN);
-        if (operators_.compute(&node, &node + 1, engine_) != ggml::kSuccess) return false;
+        std::fill_n(static_cast<float*>(node->data), floats_in(*node), NAN);
+        return agrees(&node, &node + 1, *node);
+    }
+
+    static size_t floats_in(const Tensor& tensor) {
+        return tensor.nb[3] * tensor.size(3) / sizeof(float);
+    }
+
+    // Whether the engine and we leave the same in `written`, when both start from what it has now.
+    bool agrees(Tensor** nodes, Tensor** end, const Tensor& written) {
+        auto* result = static_cast<float*>(written.data);
+        const size_t count = floats_in(written);
+        std::vector<float> expected(result, result + count);
+        if (engine_(nodes, static_cast<size_t>(end - nodes)) != ggml::kSuccess) return false;
+        std::swap_ranges(expected.begin(), expected.end(), result);
+        if (operators_.compute(nodes, end, engine_) != ggml::kSuccess) return false;
         double error = 0, size = 0;
         for (size_t i = 0; i < count; ++i) {
             error += std::pow(result[i] - expected[i], 2);

@@ -22,19 +22,6 @@ bool has_only(const Tensor& node, size_t inputs, size_t parameters) {
                        [](int32_t each) { return each == 0; });
 }
 
-bool has_float_rows(const Tensor& tensor) {
-    return tensor.type == ggml::kF32 && tensor.nb[0] == sizeof(float);
-}
-
-// For elements of four bytes.
-bool is_contiguous(const Tensor& tensor, int type) {
-    size_t stride = 4;
-    for (int i = 0; i < 4; stride *= tensor.size(i++)) {
-        if (tensor.ne[i] != 1 && tensor.nb[i] != stride) return false;
-    }
-    return tensor.type == type;
-}
-
 float float_parameter(const Tensor& node, int index) {
     float value;
     std::memcpy(&value, &node.op_params[index], sizeof value);
@@ -48,6 +35,18 @@ Rows rows_of(const Tensor& tensor, int row, int head) {
 }
 
 }  // namespace
+
+bool has_float_rows(const Tensor& tensor) {
+    return tensor.type == ggml::kF32 && tensor.nb[0] == sizeof(float);
+}
+
+bool is_contiguous(const Tensor& tensor, int type) {
+    size_t stride = 4;
+    for (int i = 0; i < 4; stride *= tensor.size(i++)) {
+        if (tensor.ne[i] != 1 && tensor.nb[i] != stride) return false;
+    }
+    return tensor.type == type;
+}
 
 bool is_plain_matmul(const Tensor& node, size_t inputs) {
     const Tensor& weights = *node.src[0];
@@ -119,21 +118,23 @@ std::optional<operators::DeltaInputs> read_delta_net(const Tensor& node) {
         return {};
     auto* output = static_cast<float*>(node.data);
     const size_t outputs = values.size(0) * values.size(1) * values.size(2) * values.size(3);
-    const operators::DeltaInputs inputs{values.size(3),
-                                        values.size(2),
-                                        values.size(1),
-                                        queries.size(1),
-                                        keys.size(1),
-                                        values.size(0),
-                                        rows_of(queries, 2, 1),
-                                        rows_of(keys, 2, 1),
-                                        rows_of(values, 2, 1),
-                                        rows_of(gates, 2, 1),
-                                        rows_of(betas, 2, 1),
-                                        static_cast<const float*>(state.data),
-                                        output,
-                                        output + outputs,
-                                        static_cast<size_t>(node.op_params[0])};
+    const operators::DeltaInputs inputs{
+        values.size(3),
+        values.size(2),
+        values.size(1),
+        queries.size(1),
+        keys.size(1),
+        values.size(0),
+        rows_of(queries, 2, 1),
+        rows_of(keys, 2, 1),
+        rows_of(values, 2, 1),
+        rows_of(gates, 2, 1),
+        rows_of(betas, 2, 1),
+        static_cast<const float*>(state.data),
+        output,
+        output + outputs,
+        static_cast<size_t>(node.op_params[0]),
+        values.size(0) * values.size(0) * values.size(1) * values.size(3)};
     return operators::DeltaNet::supports(inputs) ? std::optional(inputs) : std::nullopt;
 }
 

@@ -8,6 +8,11 @@
 
 namespace tightfit {
 
+bool has_float_rows(const ggml::Tensor&);
+
+// For elements of four bytes.
+bool is_contiguous(const ggml::Tensor&, int type);
+
 // A MUL_MAT or MUL_MAT_ID node whose weights are as in the file, and whose input is rows of floats.
 bool is_plain_matmul(const ggml::Tensor& node, size_t inputs);
 

@@ -1,6 +1,9 @@
 #include "operators.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "recurrent.h"
 
 namespace tightfit {
 namespace {
@@ -33,6 +36,7 @@ ggml::Status Operators::compute(Tensor** next, Tensor** end, const ggml::NodeRun
     if (!workers_) return engine(next, static_cast<size_t>(end - next));
     list_.clear();
     nodes_used_ = 0;
+    Tensor** const begin = next;
     for (size_t count; next != end; next += count) {
         count = 1;
         const std::optional<OperatorKind> kind = kind_of(**next);
@@ -41,12 +45,16 @@ ggml::Status Operators::compute(Tensor** next, Tensor** end, const ggml::NodeRun
             list_.push_back(*next);
             continue;
         }
+        if (*kind == kDeltaNodes) {
+            count = add_delta_net(begin, next, end);
+            continue;
+        }
         const bool joins = *kind == kExpertNodes || *kind == kMatrixNodes;
         while (joins && next + count != end && kind_of(*next[count]) == kind &&
                share_input(**next, *next[count]) && takes(*kind, *next[count]))
             ++count;
         counters_.nodes_taken[*kind] += count;
-        list_.push_back(custom_node(*kind, next, count));
+        add_node(*kind, next, count);
     }
     return run(engine);
 }
@@ -64,7 +72,8 @@ ggml::Status Operators::compute_experts(const std::vector<Product>& products,
     workers_->matmul.clear_matrices();
     for (const Product& product : products) add_expert(product);
     nodes_used_ = 0;
-    list_.assign(1, custom_node(kExpertNodes, nullptr, 0));
+    list_.clear();
+    add_node(kExpertNodes, nullptr, 0);
     return run(engine);
 }
 
@@ -100,7 +109,7 @@ bool Operators::takes_weights(const Tensor& weights, bool is_prompt) const {
 
 // Running.
 
-Tensor* Operators::custom_node(OperatorKind kind, Tensor** originals, size_t count) {
+Operators::Node& Operators::add_node(OperatorKind kind, Tensor** originals, size_t count) {
     if (nodes_used_ == nodes_.size()) nodes_.emplace_back().tensor = custom_;
     Node& node = nodes_[nodes_used_++];
     node.owner = this;
@@ -108,7 +117,18 @@ Tensor* Operators::custom_node(OperatorKind kind, Tensor** originals, size_t cou
     node.originals = originals;
     node.count = count;
     node.ready.store(false, std::memory_order_relaxed);
-    return &node.tensor;
+    list_.push_back(&node.tensor);
+    return node;
+}
+
+// Returns how many nodes from `step` on it stands for.
+size_t Operators::add_delta_net(Tensor** begin, Tensor** step, Tensor** end) {
+    const std::optional<InPlace> in_place = find_in_place(begin, step, end, layout_);
+    add_node(kDeltaNodes, step, 1).delta = in_place ? in_place->inputs : *read_delta_net(**step);
+    counters_.nodes_taken[kDeltaNodes] += in_place ? 3 : 1;
+    if (!in_place) return 1;
+    list_.erase(std::find(list_.rbegin(), list_.rend(), *in_place->fetch).base() - 1);
+    return static_cast<size_t>(in_place->store + 1 - step);
 }
 
 ggml::Status Operators::run(const ggml::NodeRunner& engine) {
@@ -144,7 +164,7 @@ operators::Operator& Operators::set_up(const Node& node) {
         return workers_->attention;
     }
     if (node.kind == kDeltaNodes) {
-        workers_->delta_net.begin(*read_delta_net(first));
+        workers_->delta_net.begin(node.delta);
         return workers_->delta_net;
     }
     begin_matmul(first);

@@ -56,6 +56,7 @@ private:
         size_t count;                  // 0 if the operator is set up already
         operators::Operator* planned;  // null if that failed
         std::atomic<bool> ready;
+        operators::DeltaInputs delta;  // of a delta net
     };
 
     struct Workers {
@@ -70,7 +71,8 @@ private:
     std::optional<OperatorKind> kind_of(const ggml::Tensor&) const;
     bool takes(OperatorKind, const ggml::Tensor&) const;
     bool takes_weights(const ggml::Tensor& weights, bool is_prompt) const;
-    ggml::Tensor* custom_node(OperatorKind, ggml::Tensor** originals, size_t count);
+    Node& add_node(OperatorKind, ggml::Tensor** originals, size_t count);
+    size_t add_delta_net(ggml::Tensor** begin, ggml::Tensor** step, ggml::Tensor** end);
     ggml::Status run(const ggml::NodeRunner&);
 
     operators::Operator& set_up(const Node&);

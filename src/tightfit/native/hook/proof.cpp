@@ -144,6 +144,10 @@ Layout prove_layout(const ggml::Api& api) {
         node->op,
         find_op(api, "FLASH_ATTN_EXT"),
         find_op(api, "GATED_DELTA_NET"),
+        find_op(api, "GET_ROWS"),
+        find_op(api, "CPY"),
+        find_op(api, "VIEW"),
+        find_op(api, "RESHAPE"),
         node->flags ^ flags_outside_graph};
     require(layout.cpu != nullptr, "CPU device");
     std::unique_ptr<ggml::Backend, void (*)(ggml::Backend*)> backend(

@@ -26,7 +26,7 @@ struct Layout {
     Slot<ggml::BufferType, ggml::AllocateBuffer> allocate_buffer;
     Slot<ggml::Registry, ggml::FindProcedure> find_procedure;
     // The ops' numbers; -1 for one that the build lacks.
-    int mul_mat, mul_mat_id, flash_attention, delta_net;
+    int mul_mat, mul_mat_id, flash_attention, delta_net, get_rows, copy, view, reshape;
     int32_t compute_flag;  // set on nodes that are to be computed; 0 if the build has none
 
     bool computes(const ggml::Tensor& node, int op) const {

@@ -125,10 +125,10 @@ constexpr size_t attention_scratch_bytes(const AttentionInputs& inputs, size_t k
 struct DeltaInputs {
     size_t streams, tokens, heads, query_heads, key_heads, width;
     Rows queries, keys, values, gates, betas;
-    const float* state;  // by stream, head, value and key
+    const float* state;  // by stream, head, value and key; may be one of the new states
     float* output;       // by stream, token and head
     float* new_states;   // after the last token, then after the one before, and so on
-    size_t states_kept;
+    size_t states_kept, state_stride;
 };
 
 constexpr size_t kDeltaRows = 32;  // of a head's state, which are independent of the others

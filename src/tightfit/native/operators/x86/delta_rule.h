@@ -12,7 +12,7 @@ namespace {
 
 template <typename Isa>
 void delta_rule(const DeltaInputs& in, size_t stream, size_t head, size_t first_row) {
-    const size_t width = in.width, state_size = in.streams * in.heads * width * width;
+    const size_t width = in.width;
     const size_t offset = ((stream * in.heads + head) * width + first_row) * width;
     const float scale = 1 / std::sqrt(static_cast<float>(width));
     const float* state = in.state + offset;
@@ -35,7 +35,7 @@ void delta_rule(const DeltaInputs& in, size_t stream, size_t head, size_t first_
         float* output =
             in.output + ((stream * in.tokens + token) * in.heads + head) * width + first_row;
         const size_t age = std::min(in.tokens - 1 - token, in.states_kept - 1);
-        float* next = in.new_states + age * state_size + offset;
+        float* next = in.new_states + age * in.state_stride + offset;
         for (size_t row = 0; row < kDeltaRows; row += 4) {
             F8 by_key[4] = {}, by_query[4] = {};
             for (size_t i = 0; i < width; i += 8) {

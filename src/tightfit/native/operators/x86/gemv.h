@@ -6,7 +6,7 @@
 namespace tightfit::operators {
 namespace {
 
-constexpr size_t kReadAhead = 2048;
+constexpr size_t kReadAhead = 4096;
 
 // The dot products of four groups: those of their first halves, and then of their second ones.
 template <typename Isa, int largest>
