@@ -111,6 +111,18 @@ def test_nodes_left_to_the_engine_are_counted(tiny):
         assert (counts() - before).tolist() == [[0, 90], [10, 0]]
 
 
+def test_a_rejected_draft_leaves_no_trace_in_a_state_that_is_updated_in_place(tiny_mtp):
+    def answer(*drafts):
+        with serving(tiny_mtp, *SMALL, "--spec-type", *drafts) as server:
+            return server.complete(TEXT, n_predict=60, temperature=0).raise_for_status().json()
+
+    # Up to three tokens at once have the arithmetic of one.
+    plain, drafted = answer("none"), answer("draft-mtp", "--spec-draft-n-max", "2")
+    assert drafted["timings"]["draft_n"] > drafted["timings"]["draft_n_accepted"]
+    assert len(set(plain["tokens"])) > 10
+    assert drafted["tokens"] == plain["tokens"]
+
+
 # An engine that computes Q4_1 otherwise than its table of dot products says.
 ANOTHER_ENGINE = """
 import ctypes
