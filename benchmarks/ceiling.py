@@ -1,7 +1,7 @@
 """Check that `--ram` holds: the resident memory of all processes through one long request.
 
     uv run python benchmarks/ceiling.py big.gguf --ram 5G
-    uv run python benchmarks/ceiling.py big.gguf --ram 5G --context 100k --depth 100000 --prompt 2000
+    uv run python benchmarks/ceiling.py big.gguf --context 100k --depth 100000 --prompt 2000
 
 Other flags go to `tightfit serve`. Exits with 1 if the ceiling was passed.
 """
