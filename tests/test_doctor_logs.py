@@ -122,6 +122,7 @@ def test_a_real_engines_log(llama_server, tiny, tmp_path):
 )
 def test_a_real_engines_refusals(llama_server, tiny, flags, code, fix):
     command = [llama_server, "-m", tiny, "-c", "256", "-np", "1", "--port", "0", *flags]
+    command.append("--no-warmup")  # which would wait for the software GPU's shaders
     log = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=60).stderr
     errors = [each for each in logged(log) if each.severity == "error"]
     assert [(each.code, fix in each.fix) for each in errors] == [(code, True)]
