@@ -265,7 +265,7 @@ def test_attention(run, kind, seed, threads):
     random = np.random.default_rng(seed)
     streams, kv_heads, group = random.integers(1, 3), random.integers(1, 4), random.integers(1, 10)
     tokens, depth = random.choice([1, 1, 2, 3, 5, 17]), random.integers(1, 600)
-    key_width, value_width = 32 * random.integers(1, 4, 2)
+    key_width, value_width = random.choice([32, 64, 96, 128, 256, 288, 576], 2)
     listed = random.random() < 0.2
     cache = (1 if listed else streams, depth, kv_heads)
     arrays = [

@@ -46,11 +46,11 @@ INLINE I8 nonlinear_values(const std::byte* bytes) {
         nibbles(bytes));
 }
 
-// Eight f16 numbers, `stride` bytes apart.
-INLINE F8 gather_halves(const std::byte* first, size_t stride) {
+// Up to eight f16 numbers, `stride` bytes apart, and then zeros.
+INLINE F8 gather_halves(const std::byte* first, size_t stride, size_t count = 8) {
     uint64_t packed[2] = {};
     UNROLL for (size_t i = 0; i < 8; ++i) {
-        packed[i / 4] |= uint64_t{load<uint16_t>(first + i * stride)} << i % 4 * 16;
+        if (i < count) packed[i / 4] |= uint64_t{load<uint16_t>(first + i * stride)} << i % 4 * 16;
     }
     return _mm256_cvtph_ps(
         _mm_set_epi64x(static_cast<long long>(packed[1]), static_cast<long long>(packed[0])));

@@ -41,25 +41,38 @@ float widen_f16(const std::byte* row, size_t width, int16_t* words) {
 // For Q8_0 and Q4_0. A value moves to the top of its word, and is then scaled down by its block's
 // scale over the row's largest.
 template <typename Format>
-float widen_blocks(const std::byte* row, size_t width, int16_t* words) {
+INLINE float widen_groups(const std::byte* row, size_t groups, int16_t* words) {
     constexpr size_t stride = Format::kBytes / 8;
     constexpr bool is_signed = Format::kLargest == kSigned;
     constexpr float kTop = is_signed ? 256 : 4096;  // a value's step, once it has moved
-    const size_t groups = width / kGroup;
-    uint16_t most = 0;
-    for (size_t group = 0; group < groups; ++group)
-        most = std::max(most, static_cast<uint16_t>(load<uint16_t>(row + group * stride) & 0x7fff));
-    const float largest = _cvtsh_ss(most), factor = largest > 0 ? kLargestWord / largest : 0;
-    for (size_t group = 0; group < groups; ++group, words += kGroup) {
-        const Bytes wide = _mm256_cvtps_epi32(splat_half(row + group * stride) * factor);
-        const Bytes ratio = _mm256_packs_epi32(wide, wide);
-        Bytes values = Bytes(Format::values(row, group));
-        if (!is_signed) values = _mm256_slli_epi16(values, 4) ^ _mm256_set1_epi8(-128);
-        values = _mm256_permute4x64_epi64(values, 0xd8);
-        store(words, _mm256_mulhrs_epi16(_mm256_unpacklo_epi8(Bytes{}, values), ratio));
-        store(words + 16, _mm256_mulhrs_epi16(_mm256_unpackhi_epi8(Bytes{}, values), ratio));
+    F8 most = {};
+    for (size_t first = 0; first < groups; first += 8)
+        most = larger(most, absolute(gather_halves(row + first * stride, stride, groups - first)));
+    const float largest = largest_of(most), factor = largest > 0 ? kLargestWord / largest : 0;
+    for (size_t first = 0; first < groups; first += 8, row += Format::kBytes) {
+        const Bytes wide = _mm256_cvtps_epi32(gather_halves(row, stride, groups - first) * factor);
+        int32_t ratios[8];  // each in both of its words
+        store(ratios, _mm256_blend_epi16(wide, _mm256_slli_epi32(wide, 16), 0xaa));
+        UNROLL for (size_t group = 0; group < 8; ++group) {
+            if (first + group == groups) break;
+            const Bytes ratio = _mm256_set1_epi32(ratios[group]);
+            Bytes values = Bytes(Format::values(row, group));
+            if (!is_signed) values = _mm256_slli_epi16(values, 4) ^ _mm256_set1_epi8(-128);
+            values = _mm256_permute4x64_epi64(values, 0xd8);
+            store(words, _mm256_mulhrs_epi16(_mm256_unpacklo_epi8(Bytes{}, values), ratio));
+            store(words + 16, _mm256_mulhrs_epi16(_mm256_unpackhi_epi8(Bytes{}, values), ratio));
+            words += kGroup;
+        }
     }
     return largest * (32768 / kTop / kLargestWord);
+}
+
+// The usual widths are compiled without loops.
+template <typename Format>
+float widen_blocks(const std::byte* row, size_t width, int16_t* words) {
+    if (width == 256) return widen_groups<Format>(row, 8, words);
+    if (width == 128) return widen_groups<Format>(row, 4, words);
+    return widen_groups<Format>(row, width / kGroup, words);
 }
 
 Widen widener(Type type) {
