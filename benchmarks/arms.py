@@ -48,10 +48,15 @@ def tightfit(model: Path, context: int, *flags: str) -> list[str]:
 
 
 def planned_speed(model: Path, gib: float) -> dict:
-    """The estimates for the filled arm's command."""
-    command = [*TIGHTFIT, "plan", str(model), "--context", str(LONG_CONTEXT), "-ctk", "q8_0"]
-    plan = json.loads(subprocess.check_output(squeezed([*command, "--json"], gib, model)))
-    return plan["estimated_decode_tps"]
+    """Each estimate from the plan of the arm that measures it."""
+
+    def estimate(name: str, context: int, *flags: str) -> dict:
+        command = [*TIGHTFIT, "plan", str(model), "--context", str(context), *flags, "--json"]
+        plan = json.loads(subprocess.check_output(squeezed(command, gib, model)))
+        return {name: plan["estimated_decode_tps"][name]}
+
+    at_start = estimate("at_start", SHORT_CONTEXT)
+    return at_start | estimate("at_full_context", LONG_CONTEXT, "-ctk", "q8_0")
 
 
 def all_arms(models: Models, levels: list[str], filled: Filled) -> dict[str, Arm]:

@@ -97,6 +97,16 @@ def test_the_speed_at_a_full_context_counts_attentions_arithmetic(qwen):
     assert attention_seconds(kv_k="q4_0") > 0.8 * attention_seconds(kv_k="q8_0")
 
 
+def test_the_speed_counts_only_the_reading_that_outlasts_the_experts(qwen):
+    def seconds(gib, bandwidth):
+        host = machine(gib, cores=2, disk=Disk("", bandwidth))
+        return 1 / plan(qwen, host, context=4096).speed.at_start
+
+    in_ram = seconds(30, 1e9)
+    assert seconds(6, 10e9) == pytest.approx(in_ram)
+    assert seconds(6, 0.5e9) - in_ram > 2 * (seconds(6, 1e9) - in_ram) > 0
+
+
 def test_a_pinned_context_is_refused_with_the_longest_that_fits(qwen):
     planned = plan(qwen, 3, context=262_144)
     assert not planned.fits

@@ -6,11 +6,11 @@ from tightfit.model.shape import Shape
 from tightfit.plan.layout import HOST, layout_of
 from tightfit.plan.plan import Plan, Speed
 
-# The share of a memory's rated bandwidth that decoding reaches, and what one core gets through.
+# The share of a memory's rated bandwidth that decoding reaches.
 _EFFICIENCY = 0.55
-_PER_CORE = 6e9
-# Attention's multiplications in a second on one core, with our operator and with the engine's.
-_PRODUCTS_PER_CORE = {True: 28e9, False: 2.2e9}
+# What one core gets through in a second, with our operators and with the engine's.
+_BYTES_PER_CORE = {True: 7.5e9, False: 6e9}
+_PRODUCTS_PER_CORE = {True: 22e9, False: 2.2e9}  # attention's multiplications
 _USUAL = {"RAM": 35e9, "GPU": 200e9, "disk": 1.5e9}
 # The share of experts that is cached, and the share of uses that then hit, on real routing.
 _HIT_RATES = ((0.0, 0.0), (0.125, 0.65), (0.25, 0.85), (0.375, 0.9), (1.0, 1.0))
@@ -28,7 +28,8 @@ def estimate_speed(shape: Shape, plan: Plan) -> Speed:
             assumed.add(kind)
         return known or _USUAL[kind]
 
-    ram = min(_EFFICIENCY * rate("RAM", machine.ram_bandwidth), _PER_CORE * settings.threads)
+    cores = _BYTES_PER_CORE[settings.kernels] * settings.threads
+    ram = min(_EFFICIENCY * rate("RAM", machine.ram_bandwidth), cores)
     rates = {HOST: ram}
     rates |= {
         index: ram if gpu.remote else _EFFICIENCY * rate("GPU", gpu.bandwidth)
@@ -46,8 +47,9 @@ def estimate_speed(shape: Shape, plan: Plan) -> Speed:
     seconds = sum((read[device] + 2 * tiers[device].state) / rates[device] for device in rates)
     if budget.experts_on_disk:
         misses = used * in_ram * (1 - _hit_rate(1 - budget.experts_on_disk / in_ram))
-        waiting = misses / rate("disk", machine.disk.bandwidth)
-        seconds += waiting * (1 if settings.paged else _MMAP_SLOWDOWN)
+        reading = misses / rate("disk", machine.disk.bandwidth)
+        meanwhile = used * in_ram / ram  # the pager reads while the experts are computed
+        seconds += max(reading - meanwhile, 0) if settings.paged else reading * _MMAP_SLOWDOWN
     conversations = settings.total_context / settings.context
     attention = {device: tiers[device].kv / conversations / rates[device] for device in rates}
     products = sum(
