@@ -304,7 +304,7 @@ def test_a_collapse_of_prompt_speed_is_reported(tiny):
         engine, slowed = server.engine, pool.submit(server.complete, words(3, 2000), n_predict=1)
         while not slowed.done():
             engine.suspend()
-            time.sleep(max(each["prompt_ms"] for each in usual) / 1000)
+            time.sleep(0.5 + max(each["prompt_ms"] for each in usual) / 1000)
             engine.resume()
             time.sleep(min(each["prompt_ms"] for each in usual) / 8000)
         eventually(lambda: "Prompt speed fell to" in warnings(server))
@@ -320,3 +320,13 @@ def test_depth_and_small_batches_are_no_cliff(tokens, depth, speed, warns):
         assert not watch.note({"prompt_n": 2000, "cache_n": 0, "prompt_per_second": 300}, True)
     slow = {"prompt_n": tokens, "cache_n": depth, "prompt_per_second": speed}
     assert [bool(watch.note(slow, True)) for _ in range(2)] == [warns, False]
+
+
+def test_a_hiccup_is_no_cliff_and_does_not_hide_one():
+    watch = CliffWatch()
+
+    def note(tokens, speed):
+        return watch.note({"prompt_n": tokens, "cache_n": 0, "prompt_per_second": speed}, True)
+
+    assert not any(note(500, speed) for speed in [3000] * 3 + [600] * 20)
+    assert note(2000, 300)

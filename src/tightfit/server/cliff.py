@@ -8,6 +8,7 @@ from typing import Any
 _FEWEST_TOKENS = 128
 _FULL_BATCH = 512
 _CLIFF = 3
+_HICCUP_SECONDS = 1  # any busy machine delays a short prompt by less than this
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class CliffWatch:
             return None
         sample = _Sample(tokens, timings["cache_n"] + tokens / 2, speed)
         least = median([each.least_speed_for(sample) for each in self._usual] or [0])
-        had_fallen, self.fallen = self.fallen, len(self._usual) > 1 and speed < least / _CLIFF
+        is_slow = len(self._usual) > 1 and speed < least / _CLIFF
+        if is_slow and tokens / speed - tokens / least < _HICCUP_SECONDS:
+            return None
+        had_fallen, self.fallen = self.fallen, is_slow
         if not self.fallen:
             self._usual.append(sample)
         if had_fallen or not self.fallen:
