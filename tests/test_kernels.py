@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from support.command import serving, tightfit
+from support.command import eventually, serving, tightfit
 from support.kernels import divergences, needs_kernels, operators_used
 from support.models import TINY
 from support.talk import FROM_DISK, Talk, once_saved, warnings, words
@@ -96,6 +96,14 @@ def test_beside_a_gpu(llama_server, merged):
 def test_on_more_engines(further_server, tiny, slots):
     flags = (tiny, *SMALL, "--engine", further_server, *slots)
     compare(engines_own(*flags), *flags)
+
+
+def test_attaching_leaves_no_threads_behind(tiny):
+    """Idle OpenMP workers would make the busy ones sleep at every barrier."""
+    flags = (tiny, *SMALL, "--no-pager", "-t", "1")
+    with serving(*flags) as attached, serving(*flags, "--no-kernels") as alone:
+        assert attached.status()["kernels"]["level"]
+        eventually(lambda: attached.engine.num_threads() == alone.engine.num_threads(), 5)
 
 
 def test_nodes_left_to_the_engine_are_counted(tiny):

@@ -1,6 +1,7 @@
 // The library's entry points.
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <stdexcept>
 
 #include "hooks.h"
@@ -21,7 +22,9 @@ EXPORT bool tightfit_has_kernels(int level) {
 // Call before the engine loads its model. On failure the engine is untouched, and its log says why.
 EXPORT bool tightfit_attach(tightfit::ggml::FindSymbol find) {
     try {
-        tightfit::install_hooks(find);
+        // The checks start OpenMP workers, which last as long as the thread that started them.
+        // With more workers than CPUs, even idle ones, GNU's OpenMP sleeps at nearly every barrier.
+        std::async(std::launch::async, tightfit::install_hooks, find).get();
         return true;
     } catch (const std::exception& error) {
         std::fprintf(stderr, "tightfit: the pager cannot attach: %s\n", error.what());
