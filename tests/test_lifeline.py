@@ -1,10 +1,13 @@
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from support.command import eventually, has_ended
+from tightfit.engine.lifeline import spawn_tied
 
 PARENT = """
 import contextlib, sys, threading, time
@@ -33,3 +36,23 @@ def test_a_child_outlives_its_thread_but_not_its_killed_parent(way):
         finally:
             parent.kill()
     eventually(lambda: has_ended(child))
+
+
+def test_ctrl_c_at_the_moment_of_a_start_leaves_no_child(monkeypatch):
+    children, popen = [], subprocess.Popen
+
+    def start_and_interrupt(*arguments, **options):
+        children.append(popen(*arguments, **options))
+        signal.raise_signal(signal.SIGINT)
+        return children[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt), ExitStack() as cleanup:
+            spawn_tied([sys.executable, "-c", "import time; time.sleep(60)"], cleanup)
+        assert children[0].returncode is not None
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+        children[0].kill()

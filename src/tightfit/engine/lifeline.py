@@ -8,10 +8,31 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """A Ctrl-C between a child's start and its tie would leave it running for ever."""
+    is_main = threading.current_thread() is threading.main_thread()  # no other runs handlers
+    numbers = signal.valid_signals() if is_main else ()
+    handlers = {each: handler for each in numbers if callable(handler := signal.getsignal(each))}
+    caught: list[int] = []
+    try:
+        for each in handlers:
+            signal.signal(each, lambda number, _: caught.append(number))
+        yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        for number in caught:
+            handlers[signal.Signals(number)](number, None)
+
+
+@_signals_deferred()
 def spawn_tied(command: list[str], cleanup: ExitStack, **options: Any) -> subprocess.Popen[bytes]:
     """Start `command` out of the reach of the terminal's Ctrl-C. Closing `cleanup` kills it."""
     if sys.platform == "win32":
