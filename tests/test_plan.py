@@ -107,6 +107,18 @@ def test_the_speed_counts_only_the_reading_that_outlasts_the_experts(qwen):
     assert seconds(6, 0.5e9) - in_ram > 2 * (seconds(6, 1e9) - in_ram) > 0
 
 
+@pytest.mark.parametrize(
+    ("disk", "at_start", "filled"),
+    [(2.75e9, 5.97, 2.50), (3.1e9, 9.81, 4.19)],
+    ids=["Xeon", "EPYC"],
+)
+def test_the_speed_is_near_what_two_machines_reached_in_6_gib(qwen, disk, at_start, filled):
+    host = machine(6, cores=2, disk=Disk("", disk))
+    assert plan(qwen, host, context=4096).speed.at_start == pytest.approx(at_start, rel=0.3)
+    long = plan(qwen, host, context=102_400, kv_k="q8_0")
+    assert long.speed.at_full_context == pytest.approx(filled, rel=0.3)
+
+
 def test_a_pinned_context_is_refused_with_the_longest_that_fits(qwen):
     planned = plan(qwen, 3, context=262_144)
     assert not planned.fits

@@ -9,8 +9,8 @@ from tightfit.plan.plan import Plan, Speed
 # The share of a memory's rated bandwidth that decoding reaches.
 _EFFICIENCY = 0.55
 # What one core gets through in a second, with our operators and with the engine's.
-_BYTES_PER_CORE = {True: 7.5e9, False: 6e9}
-_PRODUCTS_PER_CORE = {True: 22e9, False: 2.2e9}  # attention's multiplications
+_BYTES_PER_CORE = {True: 8.5e9, False: 6e9}
+_PRODUCTS_PER_CORE = {True: 27e9, False: 2.2e9}  # attention's multiplications
 _USUAL = {"RAM": 35e9, "GPU": 200e9, "disk": 1.5e9}
 # The share of experts that is cached, and the share of uses that then hit, on real routing.
 _HIT_RATES = ((0.0, 0.0), (0.125, 0.65), (0.25, 0.85), (0.375, 0.9), (1.0, 1.0))
