@@ -47,12 +47,10 @@ def test_ctrl_c_at_the_moment_of_a_start_leaves_no_child(monkeypatch):
         return children[-1]
 
     monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner may ignore it
     try:
         with pytest.raises(KeyboardInterrupt), ExitStack() as cleanup:
             spawn_tied([sys.executable, "-c", "import time; time.sleep(60)"], cleanup)
         assert children[0].returncode is not None
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
-        signal.signal(signal.SIGINT, before)
         children[0].kill()

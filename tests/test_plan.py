@@ -107,6 +107,7 @@ def test_the_speed_counts_only_the_reading_that_outlasts_the_experts(qwen):
     assert seconds(6, 0.5e9) - in_ram > 2 * (seconds(6, 1e9) - in_ram) > 0
 
 
+# The Xeon's disk has the rate of the pager's reads, not of the probe; see docs/benchmarks.md.
 @pytest.mark.parametrize(
     ("disk", "at_start", "filled"),
     [(2.75e9, 5.97, 2.50), (3.1e9, 9.81, 4.19)],
