@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +38,7 @@ class Server:
     @contextmanager
     def stream(self, request: dict, route: str = "/completion") -> Iterator[Iterator[str]]:
         url = self.url + route
-        with httpx.stream(
+        with httpx2.stream(
             "POST", url, json=request, timeout=None, trust_env=False, verify=False
         ) as response:
             yield response.raise_for_status().iter_lines()
@@ -48,7 +48,7 @@ class Server:
             list(lines)
 
     def status(self) -> dict:
-        response = httpx.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
+        response = httpx2.get(f"{self.url}/tightfit/status", trust_env=False, verify=False)
         return response.json() if response.is_success else {}
 
     def pager(self) -> dict[str, float]:
@@ -128,8 +128,8 @@ def _launch_time(process: psutil.Popen, under_squeeze: bool) -> float:
 
 
 def _healthy(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False, verify=False).status_code == 200
+    with suppress(httpx2.TransportError):
+        return httpx2.get(f"{url}/health", trust_env=False, verify=False).status_code == 200
     return False
 
 

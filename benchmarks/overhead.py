@@ -10,7 +10,7 @@ import sys
 import time
 from statistics import median
 
-import httpx
+import httpx2
 
 from harness import STOCK, TIGHTFIT, model_parser, started
 
@@ -21,7 +21,7 @@ PROMPTS = {
 }
 
 
-def first_token_ms(client: httpx.Client, text: str) -> float:
+def first_token_ms(client: httpx2.Client, text: str) -> float:
     """Less the engine's own time for the prompt, which varies by more than the gateway's."""
     messages = [{"role": "user", "content": text}]
     request = {"messages": messages, "max_tokens": 2, "stream": True, "timings_per_token": True}
@@ -43,7 +43,7 @@ def main() -> int:
     bare = [*STOCK, str(args.model), "--context", "4096"]
     added = []
     with started(ours, args.model) as gateway, started(bare, args.model) as engine:
-        clients = [httpx.Client(base_url=each.url, trust_env=False) for each in (gateway, engine)]
+        clients = [httpx2.Client(base_url=each.url, trust_env=False) for each in (gateway, engine)]
         for name, prompt in PROMPTS.items():
             turns = range(args.repetitions)
             pairs = [[first_token_ms(client, prompt(turn)) for client in clients] for turn in turns]

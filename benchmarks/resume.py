@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from harness import ROOT, TIGHTFIT, Server, model_parser, started
 
@@ -38,7 +38,7 @@ def ask(server: Server, messages: list[dict]) -> tuple[dict, dict, float]:
 
 def text_of(server: Server, tokens: int) -> str:
     text = " ".join(random.Random(0).choices(STORY.split(), k=tokens))
-    with httpx.Client(base_url=server.url, trust_env=False, timeout=None) as client:
+    with httpx2.Client(base_url=server.url, trust_env=False, timeout=None) as client:
         all_tokens = client.post("/tokenize", json={"content": text}).json()["tokens"]
         return client.post("/detokenize", json={"tokens": all_tokens[:tokens]}).json()["content"]
 

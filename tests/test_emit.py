@@ -8,7 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import httpx
+import httpx2
 import pytest
 import yaml
 
@@ -76,9 +76,9 @@ def test_plain_llama_server_runs_it(llama_server, tiny, tmp_path, form):
     command = ["sh", script] if form == "sh" else [llama_server, "--models-preset", script]
 
     def props():
-        with suppress(httpx.HTTPError):
+        with suppress(httpx2.HTTPError):
             url = f"http://127.0.0.1:{port}/props"
-            return httpx.get(url, params={"model": model.stem}, trust_env=False).raise_for_status()
+            return httpx2.get(url, params={"model": model.stem}, trust_env=False).raise_for_status()
 
     with subprocess.Popen([*command, "--port", str(port)], stderr=subprocess.DEVNULL) as process:
         try:

@@ -178,7 +178,7 @@ def test_looking_at_the_engines_loads_nothing_heavy_and_writes_nothing(publisher
     script = "import sys, tightfit.engine.install as i; print(i.installed(), *sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert words[0] == "[]"
-    assert not {"httpx", "filelock", "numpy", "xllamacpp"} & set(words)
+    assert not {"httpx2", "filelock", "numpy", "xllamacpp"} & set(words)
     assert not home().exists()
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import httpx
+import httpx2
 import openai
 import psutil
 import pytest
@@ -78,7 +78,7 @@ def test_other_routes_do_not_reach_the_engine(server, method, path):
 
 def test_the_engine_cannot_be_used_around_the_gateway(server):
     (port,) = (c.laddr.port for c in server.engine.net_connections() if not c.raddr)
-    assert httpx.get(f"http://127.0.0.1:{port}/props", trust_env=False).status_code == 401
+    assert httpx2.get(f"http://127.0.0.1:{port}/props", trust_env=False).status_code == 401
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_work_stops_when_the_client_leaves(server, stream):
         with server.http.stream("POST", "/completion", json=ENDLESS | {"stream": True}) as response:
             assert not json.loads(next(response.iter_lines())[6:])["stop"]  # so nothing is buffered
     else:
-        with pytest.raises(httpx.ReadTimeout):
+        with pytest.raises(httpx2.ReadTimeout):
             server.http.post("/completion", json=ENDLESS, timeout=0.5)
     short = server.http.post("/completion", json={"prompt": "a", "n_predict": 1}, timeout=60)
     assert short.status_code == 200
@@ -166,7 +166,7 @@ def test_health_is_503_while_it_loads_and_a_loading_engine_dies_too(granite):
         try:
             engine = eventually(loading_engine)
             engine.suspend()  # it can neither finish loading nor notice anything
-            assert httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 503
+            assert httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 503
         finally:
             process.kill()
     eventually(lambda: has_ended(engine))

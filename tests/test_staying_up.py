@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import pytest
 
 from support.command import eventually, has_ended, serving
@@ -23,13 +23,13 @@ from tightfit.conversations.prompt import Prompt
 from tightfit.conversations.slots import Slots, Unsaved
 from tightfit.conversations.tokens import as_tokens
 from tightfit.engine.failures import EngineFailure
+from tightfit.engine.process import Engine
 from tightfit.plan.plan import Budget, Plan, Tier
 from tightfit.runtime.recovery import after_running_out
 from tightfit.server import limits, reply
 from tightfit.server.apis import translate
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.responses import Refusal
-from tightfit.server.transport import EngineTransport
 from tightfit.settings import Goal, Settings
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -81,7 +81,7 @@ def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_h
             try:
                 with server.http.stream("POST", route, json=request, timeout=patience) as response:
                     text = "" if leaves else response.read().decode()
-            except httpx.ReadTimeout:
+            except httpx2.ReadTimeout:
                 assert leaves
             if leaves:
                 outcomes.append("left")
@@ -131,7 +131,7 @@ def test_a_request_cancelled_at_any_step_closes_its_connection():
             connections.remove(writer)
             writer.close()
 
-        client = httpx.AsyncClient(transport=EngineTransport(), trust_env=False)
+        client = Engine().async_client()
         async with await asyncio.start_server(never_answer, "127.0.0.1") as listener:
             url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
             for steps in range(40):
@@ -261,7 +261,7 @@ def test_the_queue_and_the_body_have_limits(tiny):
         return connection
 
     with serving(tiny, "--context", "256k") as server, ExitStack() as stack:
-        url = httpx.URL(server.url)
+        url = httpx2.URL(server.url)
         assert b" 413 " in post(f"Content-Length: {limits.LARGEST_BODY + 1}\r\n\r\n").recv(20)
         unstated = (bytes(2**20) for _ in range(65))
         assert server.http.post("/tokenize", content=unstated).status_code == 413

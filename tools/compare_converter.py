@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import xllamacpp
 from gguf import GGUFReader
@@ -52,7 +52,7 @@ def greedy_tokens(path: Path) -> list[list[int]]:
     params.model.path, params.n_ctx, params.port, params.verbosity = str(path), 512, 0, 1
     server = xllamacpp.Server(params)
     request = {"n_predict": TOKENS, "temperature": 0, "ignore_eos": True, "return_tokens": True}
-    with httpx.Client(base_url=server.listening_address, timeout=600, trust_env=False) as client:
+    with httpx2.Client(base_url=server.listening_address, timeout=600, trust_env=False) as client:
         answers = [client.post("/completion", json={"prompt": text, **request}) for text in PROMPTS]
     return [answer.raise_for_status().json()["tokens"] for answer in answers]
 

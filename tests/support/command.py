@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-import httpx
+import httpx2
 import psutil
 
 TIGHTFIT = [sys.executable, "-m", "tightfit"]
@@ -26,7 +26,7 @@ class Server:
     process: psutil.Popen
     url: str
     printed: str
-    http: httpx.Client
+    http: httpx2.Client
 
     def status(self):
         return self.http.get("/tightfit/status").raise_for_status().json()
@@ -55,7 +55,7 @@ def serving(*arguments, command=TIGHTFIT, **options):
             line = process.stderr.readline()
             assert line, f"the server ended:\n{printed}"
             printed += line
-        with httpx.Client(base_url=address[1], timeout=300, trust_env=False) as http:
+        with httpx2.Client(base_url=address[1], timeout=300, trust_env=False) as http:
             yield Server(process, address[1], printed, http)
     finally:
         with suppress(psutil.NoSuchProcess):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
+import httpx2
 
 from tightfit.conversations.conversation import Saved
 from tightfit.conversations.costs import Speeds
@@ -120,7 +120,7 @@ class Keeper:
         slot.held = None
         try:
             accepted = await self._transfer.read(slot.id, conversation)
-        except httpx.TransportError:
+        except httpx2.TransportError:
             if await self._transfer.engine_aborted():  # else each retry would end another engine
                 await self._drop(saved, "made the engine abort")
             raise

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Saved
@@ -51,7 +51,7 @@ class Saver:
             for slot in slots.all:
                 due = max(slot.idle_since + _IDLE_SECONDS, slot.rest_until)
                 if self._unsaved(slot) and not slot.busy and time.monotonic() >= due:
-                    with suppress(httpx.TransportError), slots.holding([slot], briefly=True):
+                    with suppress(httpx2.TransportError), slots.holding([slot], briefly=True):
                         await self.save(slot)
 
     async def finish_filing(self, leaving: int = 0) -> None:

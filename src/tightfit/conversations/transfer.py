@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx
+import httpx2
 
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Conversation, Saved, State
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Transfer:
-    def __init__(self, engine: httpx.AsyncClient, running: Running, store: Store) -> None:
+    def __init__(self, engine: httpx2.AsyncClient, running: Running, store: Store) -> None:
         """It reads the model's files, and so blocks."""
         self.engine, self.store, self._running = engine, store, running
         self._shape, self.settings = shape_of(running.model), running.plan.settings
@@ -83,7 +83,7 @@ class Transfer:
     async def engine_aborted(self) -> bool:
         return (await asyncio.to_thread(self._running.engine.failure)).code == "engine-aborted"
 
-    async def _ask(self, slot: int, action: str, name: str | None = None) -> httpx.Response:
+    async def _ask(self, slot: int, action: str, name: str | None = None) -> httpx2.Response:
         return await self.engine.post(f"/slots/{slot}?action={action}", json={"filename": name})
 
     def _describe(

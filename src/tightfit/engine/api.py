@@ -1,12 +1,23 @@
 """How a running engine is spoken to and understood. tightfit's own terms are llama.cpp's."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import httpx2
 
 from tightfit.engine.failures import EngineFailure, diagnose
 from tightfit.engine.ninfer.request_log import RequestLog
 
 Json = dict[str, Any]
+
+
+def chunks_of(response: httpx2.Response) -> Iterator[Json]:
+    """Yield the JSON objects of a stream of server-sent events, without its `[DONE]`."""
+    response.headers["content-type"] = "text/event-stream"  # which some servers leave out
+    for event in httpx2.EventSource(response, max_event_size=None):
+        if event.data.startswith("{"):
+            yield json.loads(event.data)
 
 
 class Exchange:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import IO, Self
 
-import httpx
+import httpx2
 
 from tightfit.engine.api import Api
 from tightfit.engine.command import Command
@@ -62,10 +62,21 @@ class Engine:
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    def client(self) -> httpx.Client:
+    def client(self) -> httpx2.Client:
         """Without a time limit, since a long prompt takes many minutes; and past any proxy."""
-        return httpx.Client(
+        return httpx2.Client(
             base_url=self.url, headers=self.headers, timeout=None, trust_env=False, verify=False
+        )
+
+    def async_client(self) -> httpx2.AsyncClient:
+        """Opens a connection for each request, since closing that is what stops the engine."""
+        return httpx2.AsyncClient(
+            base_url=self.url,
+            headers={**self.headers, "accept-encoding": "identity"},
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            timeout=None,
+            trust_env=False,
+            verify=False,
         )
 
     @property
@@ -165,10 +176,10 @@ class Engine:
             time.sleep(_POLL_SECONDS)
 
 
-def _healthy(client: httpx.Client) -> bool:
+def _healthy(client: httpx2.Client) -> bool:
     try:  # NInfer accepts connections while it loads, and answers none
         return client.get("/health", timeout=1).status_code == 200
-    except httpx.TransportError:
+    except httpx2.TransportError:
         return False
 
 

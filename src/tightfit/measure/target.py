@@ -9,16 +9,16 @@ from functools import cached_property
 from operator import index
 from typing import Any
 
-import httpx
+import httpx2
 
+from tightfit.engine.api import chunks_of
 from tightfit.errors import EngineError, TightfitError
 from tightfit.measure.answer import ChatAnswer
 from tightfit.measure.sample import Sample
-from tightfit.runtime.events import EventSplitter
 
 Json = dict[str, Any]
 _QUICK_SECONDS = 30
-_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, httpx.DecodingError)
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, httpx2.DecodingError)
 
 
 class Refused(EngineError):
@@ -35,9 +35,9 @@ class Garbled(EngineError):
 
 @dataclass
 class Target:
-    http: httpx.Client
+    http: httpx2.Client
     model: str
-    lost: Callable[[httpx.TransportError], TightfitError]
+    lost: Callable[[httpx2.TransportError], TightfitError]
     context: int | None = None
     is_ours: bool = False  # and so has seen no earlier run's prompts
     logged_timings: Callable[[], Mapping[str, Any]] | None = None  # where answers have none
@@ -105,18 +105,16 @@ class Target:
         with self.http.stream("POST", route, json=request) as response:
             if not response.is_success:
                 raise Refused(response.status_code, _json_or_text(response.read()))
-            splitter = EventSplitter()
-            for data in response.iter_bytes():
-                for event in splitter.feed(data):
-                    if event.get("error"):
-                        raise Refused(500, event)
-                    yield event
+            for event in chunks_of(response):
+                if event.get("error"):
+                    raise Refused(500, event)
+                yield event
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
         try:
             yield
-        except httpx.TransportError as error:
+        except httpx2.TransportError as error:
             raise self.lost(error) from error
         except _MISSHAPEN as error:
             raise Garbled(

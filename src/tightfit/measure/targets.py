@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import httpx
+import httpx2
 
 from tightfit.errors import BadInput, EngineError
 from tightfit.measure.privacy import anonymous
@@ -25,7 +25,7 @@ def engine_target(running: Running) -> Iterator[Target]:
     timings = partial(log.next_timings, _LOG_SECONDS) if log else None
     context = running.plan.settings.context
 
-    def lost(error: httpx.TransportError) -> EngineError:
+    def lost(error: httpx2.TransportError) -> EngineError:
         failure = engine.failure()
         return EngineError(f"The engine dropped the request: {error}") if engine.alive else failure
 
@@ -41,18 +41,18 @@ def url_target(url: str, key: str | None, model: str | None) -> Iterator[tuple[T
     if key and not (key.isascii() and key.isprintable()):
         raise BadInput("--api-key has characters that HTTP cannot carry. Check the key.")
 
-    def lost(error: httpx.RequestError) -> EngineError:
+    def lost(error: httpx2.RequestError) -> EngineError:
         return EngineError(f"No answer from {base}: {error}. Check that the server is running.")
 
-    with httpx.Client(
+    with httpx2.Client(
         base_url=base,
         headers=_FRESH_CONNECTIONS | ({"authorization": f"Bearer {key.strip()}"} if key else {}),
-        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         trust_env=base.scheme == "https",  # a proxy would not reach a server at home
     ) as http:
         try:
             listing, props = (http.get(path, timeout=30) for path in ("/v1/models", "/props"))
-        except httpx.RequestError as error:
+        except httpx2.RequestError as error:
             raise lost(error) from error
         if listing.status_code in (401, 403):
             raise BadInput(f"{base} wants another key. Give it to --api-key.")
@@ -66,9 +66,9 @@ def url_target(url: str, key: str | None, model: str | None) -> Iterator[tuple[T
         yield target, anonymous(f"llama.cpp {build}") if build else "an OpenAI-compatible server"
 
 
-def _base(text: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):
-        url = httpx.URL(text.strip() if "://" in text else f"http://{text.strip()}")
+def _base(text: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(text.strip() if "://" in text else f"http://{text.strip()}")
         if url.userinfo:
             raise BadInput("Leave the name and password out of --url, and give a key to --api-key.")
         path = url.path.rstrip("/")
@@ -79,7 +79,7 @@ def _base(text: str) -> httpx.URL:
     raise BadInput(f"{text!r} is not a server's address. Write it like http://127.0.0.1:8080.")
 
 
-def _only_model(listing: httpx.Response) -> str:
+def _only_model(listing: httpx2.Response) -> str:
     names = []
     with suppress(KeyError, TypeError):
         names = [str(model["id"]) for model in _field(listing, "data")]
@@ -89,7 +89,7 @@ def _only_model(listing: httpx.Response) -> str:
     return names[0]
 
 
-def _field(response: httpx.Response, *path: str) -> Any:
+def _field(response: httpx2.Response, *path: str) -> Any:
     with suppress(ValueError, KeyError, TypeError):
         value = response.json()
         for name in path:

@@ -5,11 +5,11 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+import httpx2
 
+from tightfit.engine.api import chunks_of
 from tightfit.engine.process import Engine
 from tightfit.errors import BadInput, EngineError, TightfitError
-from tightfit.runtime.events import EventSplitter
 from tightfit.runtime.thinking import thinking_budget
 
 
@@ -57,8 +57,7 @@ class Chat:
                         yield Piece(text, thinking=part != "content")
 
     def _events(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        exchange, splitter = self.engine.api.exchange(request), EventSplitter()
-        failures = self.engine.failures
+        exchange, failures = self.engine.api.exchange(request), self.engine.failures
         try:
             with (
                 self.engine.client() as client,
@@ -66,12 +65,11 @@ class Chat:
             ):
                 if response.is_error:
                     raise self._refusal(json.loads(response.read())["error"], failures)
-                for data in response.iter_bytes():
-                    for event in splitter.feed(data):
-                        if "error" in event:
-                            raise self._refusal(event["error"], failures)
-                        yield from exchange.take(event)
-        except httpx.TransportError as error:
+                for event in chunks_of(response):
+                    if "error" in event:
+                        raise self._refusal(event["error"], failures)
+                    yield from exchange.take(event)
+        except httpx2.TransportError as error:
             raise self.engine.failure() from error
         yield from exchange.finish()
 

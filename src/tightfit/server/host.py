@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-import httpx
+import httpx2
 
 from tightfit.runtime.launch import Running
 from tightfit.server.responses import Refusal
@@ -48,7 +48,7 @@ class Host:
                 session = await self._live_session()
                 try:
                     return await work(session)
-                except (httpx.TransportError, Interrupted) as error:
+                except (httpx2.TransportError, Interrupted) as error:
                     failure = await asyncio.to_thread(session.engine.failure)
                     if session.engine.alive:
                         raise Refusal(502, "The engine dropped the request. Try again.") from None

@@ -1,6 +1,6 @@
 """Pass a request that needs no translation to the engine, and its answer back."""
 
-import httpx
+import httpx2
 from starlette.requests import Request
 
 from tightfit.server.reply import Reply
@@ -15,7 +15,7 @@ _RESPONSE_HEADERS = (
 
 
 async def relay(session: Session, request: Request, body: bytes, reply: Reply) -> None:
-    url = httpx.URL(path=request.scope["path"], query=request.scope["query_string"] or None)
+    url = httpx2.URL(path=request.scope["path"], query=request.scope["query_string"] or None)
     headers = [pair for pair in request.headers.raw if pair[0] in _REQUEST_HEADERS]
     async with session.client.stream(request.method, url, content=body, headers=headers) as answer:
         whole = b"".join([chunk async for chunk in answer.aiter_raw()])

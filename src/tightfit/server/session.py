@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-import httpx
+import httpx2
 
 from tightfit.conversations.keeper import Keeper
 from tightfit.conversations.slots import Slot, Slots
@@ -13,7 +13,6 @@ from tightfit.conversations.store import Store
 from tightfit.conversations.transfer import Transfer
 from tightfit.runtime.launch import Running
 from tightfit.server.routes import DESCRIPTIONS
-from tightfit.server.transport import EngineTransport
 
 
 def why_nothing_is_saved(running: Running) -> str | None:
@@ -27,12 +26,7 @@ class Session:
     def __init__(self, running: Running, store: Store | None, warn: Callable[[str], None]) -> None:
         """It blocks, and may be made in any thread."""
         self.running, self.engine, self.settings = running, running.engine, running.plan.settings
-        self.client = httpx.AsyncClient(
-            base_url=self.engine.url,
-            headers={**self.engine.headers, "accept-encoding": "identity"},
-            transport=EngineTransport(),
-            trust_env=False,
-        )
+        self.client = self.engine.async_client()
         with self.engine.client() as client:
             routes = {path: self.engine.api.route(path) for path in DESCRIPTIONS}
             self.descriptions = {
@@ -68,7 +62,7 @@ class Session:
     async def end(self) -> None:
         """Save what the engine still holds."""
         if self.keeper and self._idle_saves:
-            with suppress(httpx.TransportError):
+            with suppress(httpx2.TransportError):
                 if self.engine.alive:
                     async with self.every_slot():
                         pass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, NoReturn, TypeVar
 
-import httpx
+import httpx2
 
 from tightfit.errors import TightfitError
 from tightfit.runtime.launch import Running
@@ -75,7 +75,7 @@ class Supervisor:
             running = None
             try:
                 self._connect(running := self._restart(last))
-            except (TightfitError, OSError, httpx.TransportError) as error:
+            except (TightfitError, OSError, httpx2.TransportError) as error:
                 if running:
                     running.engine.stop()
                 self._call(self._host.disappoint(str(error)))

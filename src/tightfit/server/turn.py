@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-import httpx
+import httpx2
 
 from tightfit.conversations.keeper import Prepared
 from tightfit.conversations.prompt import (
@@ -19,7 +19,6 @@ from tightfit.conversations.prompt import (
     rough_length,
 )
 from tightfit.conversations.slots import Slot, Unsaved
-from tightfit.runtime.events import EventSplitter
 from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call
 from tightfit.server.apis.thinking import leaving_room
@@ -124,14 +123,14 @@ class Turn:
                         reply.write(events)
                     if "prompt_progress" not in chunk:
                         self._entry.note_answer(call.timings, call.reasoning_tokens)
-        except httpx.TransportError as error:
-            if isinstance(error, httpx.ConnectError):
+        except httpx2.TransportError as error:
+            if isinstance(error, httpx2.ConnectError):
                 raise
             raise Interrupted from error
         reply.write(call.finish(), last=True)
 
     async def _chunks(self) -> AsyncGenerator[Any]:
-        exchange, splitter = self._session.engine.api.exchange(self._request), EventSplitter()
+        exchange = self._session.engine.api.exchange(self._request)
         failures = self._session.engine.failures
         stream = self._session.client.stream("POST", self._call.path, json=exchange.request)
         async with stream as response:
@@ -140,9 +139,9 @@ class Turn:
             if "event-stream" not in response.headers.get("content-type", ""):
                 yield json.loads(await response.aread())
                 return
-            async for data in response.aiter_raw():
-                for chunk in splitter.feed(data):
-                    if "error" in chunk:
+            async for event in httpx2.EventSource(response, max_event_size=None):
+                if event.data.startswith("{"):
+                    if "error" in (chunk := json.loads(event.data)):
                         raise self._refusal(500, chunk, failures)
                     for ready in exchange.take(chunk):
                         yield ready

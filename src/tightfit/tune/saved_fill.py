@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from tightfit.conversations.costs import state_size
 from tightfit.conversations.origin import model_fingerprint, origin_of
@@ -29,7 +29,7 @@ def state_folder() -> Path:
 class SavedFill:
     """There is one at a time, for whichever model was tuned last."""
 
-    def __init__(self, running: Running, http: httpx.Client) -> None:
+    def __init__(self, running: Running, http: httpx2.Client) -> None:
         self._running, self._http, self._path = running, http, state_folder() / _NAME
         survey, settings = running.survey, running.plan.settings
         origin = origin_of(survey, settings, running.rotates_cache)
@@ -66,7 +66,7 @@ class SavedFill:
     def _ask(self, action: str) -> bool:
         try:
             return self._http.post(f"/slots/0?action={action}", json={"filename": _NAME}).is_success
-        except httpx.TransportError as error:
+        except httpx2.TransportError as error:
             raise self._running.engine.failure() from error
 
 

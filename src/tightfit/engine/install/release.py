@@ -84,7 +84,7 @@ def _ask_for(tag: str | None) -> Release:
     url = f"{GITHUB_API.url}/repos/ggml-org/llama.cpp/releases/{which}"
     headers = {"accept": "application/vnd.github+json"}
     token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
-    # A malformed token would be quoted in httpx's complaint about the header.
+    # A malformed token would be quoted in httpx2's complaint about the header.
     if GITHUB_API.is_official and re.fullmatch(r"[!-~]+", token):
         headers["authorization"] = f"Bearer {token}"
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import httpx
+import httpx2
 
 from tightfit.errors import TightfitError
 from tightfit.units import MiB
@@ -53,14 +53,14 @@ class Site:
         return page.decode("utf-8", "replace"), str(response.url)
 
     @contextmanager
-    def get(self, url: str, headers: Mapping[str, str] | None = None) -> Iterator[httpx.Response]:
-        """httpx drops an Authorization header when a redirect leads to another host."""
+    def get(self, url: str, headers: Mapping[str, str] | None = None) -> Iterator[httpx2.Response]:
+        """httpx2 drops an Authorization header when a redirect leads to another host."""
         try:
             with _client() as client, client.stream("GET", url, headers=headers) as response:
                 if not response.is_success:
                     raise self._refusal(url, response)
                 yield response
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise Unreachable(
                 f"Cannot fetch {_shown(url)}: {str(error).rstrip('.') or 'no answer'}. Check the "
                 f"connection and any proxy, or set {self.variable} to a mirror."
@@ -72,7 +72,7 @@ class Site:
             "proxy, and whether the network wants you to log in."
         )
 
-    def _refusal(self, url: str, response: httpx.Response) -> TightfitError:
+    def _refusal(self, url: str, response: httpx2.Response) -> TightfitError:
         status, headers = response.status_code, response.headers
         answer = f"{_shown(url)} answered {status} {response.reason_phrase}."
         mirror = f"set {self.variable} to a mirror"
@@ -95,9 +95,9 @@ class Site:
 GITHUB_API, GITHUB, WHEEL_INDEX, PYPI_INDEX = map(Site, OFFICIAL)
 
 
-def _client() -> httpx.Client:
+def _client() -> httpx2.Client:
     try:
-        return httpx.Client(timeout=TIMEOUT_SECONDS, follow_redirects=True)
+        return httpx2.Client(timeout=TIMEOUT_SECONDS, follow_redirects=True)
     except (ImportError, ValueError, OSError) as error:  # ImportError: a SOCKS proxy
         raise TightfitError(
             f"Cannot use this shell's network settings: {_shown(str(error)).rstrip('.')}. "
@@ -105,7 +105,7 @@ def _client() -> httpx.Client:
         ) from error
 
 
-def _when(headers: httpx.Headers) -> str:
+def _when(headers: httpx2.Headers) -> str:
     if (wait := headers.get("retry-after", "")).isdecimal():
         seconds = int(wait)
     elif (reset := headers.get("x-ratelimit-reset", "")).isdecimal():
