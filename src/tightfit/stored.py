@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
+
+import msgspec
 
 from tightfit.errors import BadInput
 from tightfit.text import read_text
@@ -30,36 +30,18 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
 def read_json(path: Path, kind: type[T], newest_format: int, what: str) -> T:
     """`kind` is a dataclass. Fields that it lacks are passed over, as a later release's may be."""
     try:
-        document = json.loads(read_text(path), parse_constant=_refuse)
+        document = json.loads(
+            read_text(path), parse_constant=_number, parse_int=_number, parse_float=_number
+        )
         if document["format"] > newest_format:
             raise BadInput(f"{path} is from a newer tightfit. Upgrade tightfit to read it.")
-        value: T = typed(kind, document)
+        return msgspec.convert(document, kind)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BadInput(f"{path} does not hold {what}, or is damaged.") from None
-    return value
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(constant)
-
-
-def typed(kind: Any, value: Any) -> Any:
-    """JSON's `value` as the annotation `kind` has it. Raises TypeError where it is not."""
-    origin, arguments = get_origin(kind) or kind, get_args(kind)
-    if kind is Any:
-        return value
-    if origin is UnionType:  # of one type and None
-        return None if value is None else typed(arguments[0], value)
-    if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        hints, names = get_type_hints(kind), {each.name for each in fields(kind)} & value.keys()
-        return kind(**{name: typed(hints[name], value[name]) for name in names})
-    if origin is dict and isinstance(value, dict):
-        return {name: typed(arguments[1], each) for name, each in value.items()}
-    if origin in (list, tuple) and isinstance(value, list):
-        return origin(typed(arguments[0], each) for each in value)
-    is_number = type(value) in (int, float)
-    if (type(value) is kind or (kind is float and is_number)) and not (
-        is_number and abs(value) > 2**63
-    ):
-        return value
-    raise TypeError(value)
+def _number(text: str) -> float:
+    """Refuse what no measurement can be, since the reports compute with these numbers."""
+    if not abs(number := float(text)) <= 2**63:
+        raise ValueError(text)
+    return int(text) if text.lstrip("-").isdecimal() else number

@@ -1,8 +1,9 @@
 """A saved conversation, and how much of it a prompt can use."""
 
-import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated
+
+from msgspec import Meta
 
 from tightfit.conversations.origin import Origin
 from tightfit.conversations.tokens import Tokens, common_prefix
@@ -22,14 +23,14 @@ def continues(prompt_length: int, common: int) -> bool:
 class State:
     origin: Origin
     size: int
-    checksum: str
+    checksum: Annotated[str, Meta(pattern=rf"^{CHECKSUM}\Z")]
     # The only earlier positions that the model can go back to. None: it can go back to any.
     checkpoints: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
 class Conversation:
-    id: str
+    id: Annotated[str, Meta(pattern=rf"^{ID}\Z")]  # it becomes a file's name, as the checksum does
     title: str
     model_name: str
     model: str  # its fingerprint
@@ -40,23 +41,6 @@ class Conversation:
     # In our tokens a picture is its digest. From `media_end` on, the engine counts this many more.
     media_end: int = 0
     media_extra: int = 0
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        """Raises ValueError, KeyError or TypeError for anything that we did not write."""
-        if state := fields["state"]:
-            points = state["checkpoints"]
-            state = State(
-                Origin(**state["origin"]),
-                state["size"],
-                state["checksum"],
-                None if points is None else tuple(points),
-            )
-        if not re.fullmatch(ID, fields["id"]) or (
-            state and not re.fullmatch(CHECKSUM, state.checksum)
-        ):
-            raise ValueError("not the name of a file of ours")
-        return cls(**fields | {"state": state})
 
     @property
     def state_name(self) -> str | None:

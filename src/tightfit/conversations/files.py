@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import msgspec
+
 from tightfit.conversations.conversation import CHECKSUM, ID, Conversation
 from tightfit.conversations.tokens import Tokens, as_tokens
 from tightfit.model.disk import sync
@@ -63,5 +65,5 @@ def read_record(folder: Path, id: str) -> tuple[Conversation, Tokens] | None:
         fields = json.loads(gzip.decompress(record_path(folder, id).read_bytes()))
         if fields.pop("format") == FORMAT and fields["id"] == id:
             tokens = as_tokens(fields.pop("tokens"))
-            return Conversation.from_json(fields), tokens
+            return msgspec.convert(fields, Conversation), tokens
     return None

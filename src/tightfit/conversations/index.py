@@ -9,6 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import msgspec
+
 from tightfit.conversations.conversation import Conversation, Saved
 from tightfit.conversations.files import create_private
 from tightfit.conversations.tokens import Tokens, as_tokens
@@ -128,4 +130,4 @@ def _checked(data: object, crc: object) -> bytes:
 
 
 def _conversation(fields: object, crc: object) -> Conversation:
-    return Conversation.from_json(json.loads(_checked(fields, crc)))
+    return msgspec.convert(json.loads(_checked(fields, crc)), Conversation)

@@ -15,7 +15,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
@@ -39,7 +41,7 @@ class StoredFile:
 class Entry:
     quant: str
     revision: str | None  # the hub's commit
-    shards: tuple[StoredFile, ...]
+    shards: Annotated[tuple[StoredFile, ...], msgspec.Meta(min_length=1)]
     projector: StoredFile | None = None
 
     @property
@@ -78,8 +80,8 @@ class Shelf:
                     f"{self._record} was written by a newer tightfit (format {record['version']}; "
                     f"this one reads {FORMAT_VERSION}). Upgrade tightfit."
                 )
-            return {quant: _entry(fields) for quant, fields in record["models"].items()}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return msgspec.convert(record["models"], dict[str, Entry])
+        except (ValueError, KeyError, TypeError) as error:
             raise TightfitError(
                 f"{self._record} is damaged. Delete it and pull the model again; "
                 "downloaded files are reused."
@@ -150,12 +152,6 @@ def safe_name(name: str) -> str:
 
 def fingerprint(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
-
-
-def _entry(fields: dict[str, Any]) -> Entry:
-    first, *others = (StoredFile(**shard) for shard in fields["shards"])
-    projector = StoredFile(**fields["projector"]) if fields["projector"] else None
-    return Entry(fields["quant"], fields["revision"], (first, *others), projector)
 
 
 def _places(entries: Iterable[Entry]) -> set[str]:

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from msgspec import Meta
 
 from tightfit.plan.plan import Tier
 from tightfit.settings import Settings
@@ -16,7 +19,8 @@ _SHAPING = (
     *("gpu_expert_cache", "op_offload", "pipeline", "spec_type", "draft_tokens"),
 )
 
-ByDevice = Mapping[str, Mapping[str, float]]  # then by part
+_Part = Annotated[str, Meta(pattern=f"^({'|'.join(MEASURED_PARTS)})$")]
+ByDevice = Mapping[str, Mapping[_Part, Annotated[float, Meta(ge=0, lt=2**50)]]]
 
 
 def load_key(settings: Settings) -> str:

@@ -5,8 +5,9 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict
 
+import msgspec
+
 from tightfit.stash import Stash
-from tightfit.stored import typed
 from tightfit.tune.pace import Pace
 from tightfit.tune.trial import Outcome
 
@@ -20,11 +21,11 @@ class Journal:
         self._given: Counter[str] = Counter()
         self.pace: Pace | None = None
         self._outcomes: dict[str, list[Outcome]] = {}
-        with suppress(KeyError, TypeError):
+        with suppress(KeyError, TypeError, ValueError):
             stored = self._stash.read()
             if time.time() - stored["time"] < _KEPT_SECONDS:
-                outcomes = typed(dict[str, list[Outcome]], stored["outcomes"])
-                self.pace, self._outcomes = typed(Pace, stored["pace"]), outcomes
+                outcomes = msgspec.convert(stored["outcomes"], dict[str, list[Outcome]])
+                self.pace, self._outcomes = msgspec.convert(stored["pace"], Pace), outcomes
 
     def __len__(self) -> int:
         return sum(map(len, self._outcomes.values()))

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import httpx2
+import msgspec
 
 from tightfit.conversations.costs import state_size
 from tightfit.conversations.origin import model_fingerprint, origin_of
@@ -15,7 +16,6 @@ from tightfit.measure import corpus
 from tightfit.model.shape import shape_of
 from tightfit.runtime.launch import Running
 from tightfit.stash import Stash
-from tightfit.stored import typed
 from tightfit.tune.trial import Point
 
 FORMAT = 1
@@ -38,10 +38,10 @@ class SavedFill:
 
     def restore(self, shallow_tps: float) -> list[Point]:
         """The prompt speeds that led there, as these settings would have had them; or none."""
-        with suppress(OSError, KeyError, TypeError):
+        with suppress(OSError, KeyError, TypeError, ValueError):
             stored = self._stash.read()
             if stored["subject"] == self._subject and stored["checksum"] == checksum(self._path):
-                shares = typed(list[Point], stored["curve"])
+                shares = msgspec.convert(stored["curve"], list[Point])
                 curve = [Point(each.depth, each.prefill_tps * shallow_tps) for each in shares]
                 self._ask("erase")  # the draft model's cache too
                 return curve if self._ask("restore") else []

@@ -17,6 +17,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import msgspec
+
 from tightfit.engine.install.choose import BACKENDS, Kind
 from tightfit.errors import TightfitError
 from tightfit.home import home
@@ -88,7 +90,7 @@ def entries() -> list[Entry]:
                 f"{path} was written by a newer tightfit (format {record['version']}; "
                 f"this one reads {FORMAT_VERSION}). Upgrade tightfit."
             )
-        return [Entry(**fields | {"files": dict(fields["files"])}) for fields in record["engines"]]
+        return msgspec.convert(record["engines"], list[Entry])
     except (ValueError, KeyError, TypeError) as error:
         raise TightfitError(
             f"{path} is damaged. Delete it, and run `tightfit engine install` again."
