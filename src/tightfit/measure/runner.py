@@ -18,6 +18,7 @@ WARM_UP_REPETITION = 10_000  # whose text no timed repetition has
 _DEPTH_SEED, _FIRST_PROMPT_SEED = 0, 1
 _CALIBRATION_CHARACTERS = 4000
 _SECTIONS_AT_ONCE = 8
+_SALT_TOKENS = 8  # a single one would often be that of an earlier run
 _GO_ON = "\n\nContinue this text at length."
 _TOLERATED = 0.1  # of a prompt's tokens, between those meant and those computed
 
@@ -72,7 +73,7 @@ class Runner:
         if before:  # which also drops what the last repetition left after it
             self.target.complete(before, 0, repetition, reuse=True)
             if not self.target.is_ours:  # it may have saved the whole prompt in an earlier run
-                prompt = [secrets.choice(before), *prompt[1:]]
+                prompt[:_SALT_TOKENS] = (secrets.choice(before) for _ in prompt[:_SALT_TOKENS])
         sample = self.target.complete(
             before + prompt, max(workload.n_gen, 1), repetition, reuse=depth > 0
         )
