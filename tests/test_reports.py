@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from support.native import missing
 from tightfit.errors import BadInput
-from tightfit.measure import corpus, privacy
+from tightfit.measure import corpus
 from tightfit.measure.compare import compare
 from tightfit.measure.ids import read_ids
 from tightfit.measure.recall import hide_facts, names_only
@@ -27,6 +27,7 @@ from tightfit.report.charts import by_setting
 from tightfit.report.html import html_page
 from tightfit.report.results import settings_text
 from tightfit.report.tables import as_csv, markdown
+from tightfit.runtime import privacy
 from tightfit.units import parse_tokens
 
 HOSTILE = '=1+1;@SUM(A1)|<img src=x onerror="document.title=1">\n*a* [b](c) `d` 模型'

@@ -24,16 +24,16 @@ from tightfit.measure.stretcher import Stretcher
 from tightfit.measure.targets import engine_target
 from tightfit.model.model import load_model
 from tightfit.runtime.launch import launch
+from tightfit.runtime.profiles.candidates import Candidates
+from tightfit.runtime.profiles.profile import stored_profiles
 from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.tune import session
-from tightfit.tune.candidates import Candidates
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal
 from tightfit.tune.lab import Lab
 from tightfit.tune.pace import Pace
 from tightfit.tune.probes import Probes, worth_stretching
-from tightfit.tune.profile import stored_profiles
 from tightfit.tune.trial import Outcome, has_collapsed
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

@@ -13,18 +13,18 @@ import pytest
 
 from support.command import TIGHTFIT, eventually, serving, tightfit
 from tightfit.machine.file import read_machine
-from tightfit.measure import facts
 from tightfit.model.model import load_model
+from tightfit.runtime import facts
+from tightfit.runtime.profiles.apply import tuned_goal
+from tightfit.runtime.profiles.candidates import QUALITY, Candidates, values_of, vram_left
+from tightfit.runtime.profiles.matching import place_of, profile_terms
+from tightfit.runtime.profiles.profile import Profile, stored_profiles
 from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
 from tightfit.tune import lab as lab_module
-from tightfit.tune.apply import tuned_goal
-from tightfit.tune.candidates import QUALITY, Candidates, values_of, vram_left
 from tightfit.tune.journal import Journal
 from tightfit.tune.lab import Lab
-from tightfit.tune.matching import place_of, profile_terms
 from tightfit.tune.pace import Pace
-from tightfit.tune.profile import Profile, stored_profiles
 from tightfit.tune.space import space_of
 from tightfit.units import GiB, MiB
 

@@ -12,7 +12,7 @@ import click
 
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Parsed, Request
-from tightfit.cli.starting import say, start_surveyed, verbose_option
+from tightfit.cli.starting import loader_for, say, verbose_option
 from tightfit.cli.sweeps import sweep, sweep_options, with_switch_values
 from tightfit.errors import BadInput
 from tightfit.measure import corpus
@@ -27,7 +27,9 @@ from tightfit.measure.workload import SUITES, choose_workloads
 from tightfit.parsers import one_of, whole
 from tightfit.report.html import html_page
 from tightfit.report.tables import as_csv, markdown, markdown_table
-from tightfit.runtime.survey import survey
+from tightfit.runtime.launch import Running
+from tightfit.runtime.loader import Loader
+from tightfit.runtime.survey import Survey, survey
 from tightfit.units import parse_tokens
 
 _COUNTS = Parsed(sweep_of(parse_tokens), "N,N")
@@ -169,11 +171,15 @@ def _of_server(job: Bench, values: dict[str, Any]) -> Iterator[Result]:
         yield from job.on_server(target, build, [key or "", target.http.base_url.host])
 
 
+def _start(loader: Loader, found: Survey, state_folder: Path | None) -> Running:
+    return replace(loader, state_folder=state_folder).start(found)
+
+
 def _of_model(job: Bench, values: dict[str, Any]) -> Iterator[Result]:
     variants = [(varied, Request.of(single)) for varied, single in sweep(values)]
     model = variants[0][1].open_model()
     for varied, request in variants:
         found = survey(model, request.goal, request.setup)
         suited = replace(request, goal=job.suited_goal(found, request.goal))
-        start = partial(start_surveyed, found, suited, values["verbose"], None)
+        start = partial(_start, loader_for(model, suited, values["verbose"]), found)
         yield from job.on_engine(found, start, varied)

@@ -16,8 +16,8 @@ from tightfit.report.plan import check_table, plan_lines, plan_page
 from tightfit.report.scripts import WRITERS, write_script
 from tightfit.runtime.check import check as check_plan
 from tightfit.runtime.emit import check_form, door_flags, for_the_engine_alone, plain_command
+from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.survey import plan_elsewhere, survey
-from tightfit.tune.apply import tuned_goal
 
 
 @model_options

@@ -10,7 +10,7 @@ import click
 
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Request, model_options
-from tightfit.cli.starting import say, start, verbose_option
+from tightfit.cli.starting import loader_for, say, verbose_option
 from tightfit.errors import BadInput, TightfitError
 from tightfit.report.answer import print_answer, print_answer_as_json
 from tightfit.runtime.chat import Chat
@@ -35,7 +35,8 @@ def run(prompt: str | None, verbose: bool, as_json: bool, **shared: Any) -> None
         prompt = sys.stdin.read() if prompt == "-" else os.fsencode(prompt).decode(errors="replace")
         if not prompt.strip():
             raise BadInput("The prompt is empty. Give one, or leave it out to chat.")
-    running = start(request, verbose)
+    loader = loader_for(request.open_model(), request, verbose)
+    running = loader.start(loader.survey())
     with running.engine:
         settings = running.plan.settings
         chat = Chat(running.engine, settings.context, settings.max_tokens)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from tightfit.cli.conversations import folder_option
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.importing import model_optional, with_script
 from tightfit.cli.options import LOOPBACK, Parsed, Request, model_options
-from tightfit.cli.starting import restart, say, start, verbose_option
+from tightfit.cli.starting import loader_for, offer_better_engine, say, verbose_option
 from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
 from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
 from tightfit.runtime.launch import Running
+from tightfit.runtime.loader import Loader
 from tightfit.server.access import Access
 from tightfit.server.serve import Upkeep
 from tightfit.server.serve import serve as run_server
@@ -87,13 +89,20 @@ def serve(
         if as_json:
             click.echo(json.dumps({"url": address, "plan": plan_json(running.plan)}))
 
+    def open_model() -> Loader:
+        loader = replace(
+            loader_for(request.open_model(), request, verbose), alias=alias, store=store
+        )
+        offer_better_engine(loader)
+        return loader
+
     run_server(
         LOOPBACK if host is None else host,
         8080 if port is None else port,
         Access(keys, any_host=allow_anyone),
-        lambda: start(request, verbose, alias, offer_install=True, store=store),
+        open_model,
         announce,
-        Upkeep(lambda last: restart(last, request, verbose, store), say, store, idle_unload),
+        Upkeep(say, store, idle_unload),
     )
 
 

@@ -9,8 +9,8 @@ from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Parsed, Request, model_options
 from tightfit.cli.starting import listener_for, say, verbose_option
 from tightfit.report.tuning import showing_trials, summary, tuning_json
+from tightfit.runtime.profiles.matching import profiles_of
 from tightfit.runtime.survey import survey
-from tightfit.tune.matching import profiles_of
 from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.session import Terms, Tuning
 from tightfit.tune.trial import MIXES
@@ -61,7 +61,7 @@ def tune(
         SavedFill.forget()
         return say(f"Removed {len(profiles)} profile{'s' * (len(profiles) != 1)}.")
     terms = Terms(mix, seconds, fill, resume=not fresh)
-    tuning = Tuning(found, request.goal, terms, listener_for(found.model, verbose))
+    tuning = Tuning(found, request.goal, terms, listener_for(found.model.name, verbose))
     if len(tuning.journal):
         say(f"Resuming, with {len(tuning.journal)} of the interrupted run's trials.")
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tightfit.model.disk import sampled_digest
-from tightfit.runtime.survey import Survey
+from tightfit.model.model import Model
 from tightfit.settings import Settings
 
 _SHAPING = (
@@ -28,14 +28,17 @@ class Origin:
         return self == (other if has_media else replace(other, projector=self.projector))
 
 
-def model_fingerprint(survey: Survey) -> str:
-    return _digest([_fingerprint(shard.path) for shard in survey.model.shards])
+def model_fingerprint(model: Model) -> str:
+    return _digest([_fingerprint(shard.path) for shard in model.shards])
 
 
-def origin_of(survey: Survey, settings: Settings, rotated: bool = True) -> Origin:
-    program, projector = survey.driver.path, survey.model.projector
+def origin_of(
+    model: Model, version: str, program: Path | None, settings: Settings, rotated: bool
+) -> Origin:
+    """`version` and `program` are the engine's."""
+    projector = model.projector
     setup = (
-        survey.description.version,
+        version,
         program and program.stat().st_mtime_ns,  # a build from a source archive has no version
         [getattr(settings, name) for name in _SHAPING],
     )

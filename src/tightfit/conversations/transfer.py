@@ -11,28 +11,38 @@ import httpx2
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Conversation, Saved, State
 from tightfit.conversations.costs import checkpoint_room, state_size
-from tightfit.conversations.origin import model_fingerprint, origin_of
+from tightfit.conversations.origin import Origin, model_fingerprint
 from tightfit.conversations.prompt import FEWEST_TOKENS
 from tightfit.conversations.slots import Unsaved
 from tightfit.conversations.state_file import MEDIA, checksum, read_contents
 from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import Tokens, common_prefix
+from tightfit.engine.process import Engine
 from tightfit.model.disk import sync
+from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
 from tightfit.plan.caches import checkpoint_bytes
-from tightfit.runtime.launch import Running
+from tightfit.settings import Settings
 from tightfit.units import MiB
 
 T = TypeVar("T")
 
 
 class Transfer:
-    def __init__(self, engine: httpx2.AsyncClient, running: Running, store: Store) -> None:
+    def __init__(
+        self,
+        engine: httpx2.AsyncClient,
+        process: Engine,
+        store: Store,
+        model: Model,
+        name: str,
+        settings: Settings,
+        origin: Origin,
+    ) -> None:
         """It reads the model's files, and so blocks."""
-        self.engine, self.store, self._running = engine, store, running
-        self._shape, self.settings = shape_of(running.model), running.plan.settings
-        self.model = model_fingerprint(running.survey)
-        self._origin = origin_of(running.survey, self.settings, running.rotates_cache)
+        self.engine, self.store, self.settings, self._process = engine, store, settings, process
+        self.model, self._name = model_fingerprint(model), name
+        self._shape, self._origin = shape_of(model), origin
         self.rewinds = not checkpoint_bytes(self._shape, self.settings)
 
     def size_of(self, length: int) -> int:
@@ -81,7 +91,7 @@ class Transfer:
         return (await self._ask(slot, "restore", conversation.state_name)).is_success
 
     async def engine_aborted(self) -> bool:
-        return (await asyncio.to_thread(self._running.engine.failure)).code == "engine-aborted"
+        return (await asyncio.to_thread(self._process.failure)).code == "engine-aborted"
 
     async def _ask(self, slot: int, action: str, name: str | None = None) -> httpx2.Response:
         return await self.engine.post(f"/slots/{slot}?action={action}", json={"filename": name})
@@ -99,7 +109,7 @@ class Transfer:
             after_media = common_prefix(prompt.tokens[::-1], tokens[:asked][::-1])
             media_end, extra = len(prompt.tokens) - after_media, asked - len(prompt.tokens)
             tokens, asked = prompt.tokens + tokens[asked:], len(prompt.tokens)
-        names = files.new_id(), prompt.title, self._running.alias, self.model
+        names = files.new_id(), prompt.title, self._name, self.model
         return Saved(
             Conversation(*names, len(tokens), asked, state, shared, media_end, extra), tokens
         )

@@ -8,9 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
-from tightfit.measure import facts
 from tightfit.measure.ids import Ids
-from tightfit.measure.privacy import anonymous
 from tightfit.measure.recall import Recalled, check_recall
 from tightfit.measure.result import Result
 from tightfit.measure.runner import WARM_UP_REPETITION, Runner
@@ -25,7 +23,9 @@ from tightfit.measure.usage import Usage, vram_in_use
 from tightfit.measure.waiting import watched
 from tightfit.measure.workload import RECALL, Workload, recall_within
 from tightfit.plan.wishes import pinned_names
+from tightfit.runtime import facts
 from tightfit.runtime.launch import Running
+from tightfit.runtime.privacy import anonymous
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 from typing import Any
 
-from tightfit.measure.facts import Facts
 from tightfit.measure.recall import Recalled
 from tightfit.measure.sample import Sample
 from tightfit.measure.workload import PROMPTS, RECALL, Workload
+from tightfit.runtime.facts import Facts
 
 
 @dataclass(frozen=True)

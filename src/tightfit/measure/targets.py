@@ -8,9 +8,9 @@ from typing import Any
 import httpx2
 
 from tightfit.errors import BadInput, EngineError
-from tightfit.measure.privacy import anonymous
 from tightfit.measure.target import Target
 from tightfit.runtime.launch import Running
+from tightfit.runtime.privacy import anonymous
 
 _CONNECT_SECONDS, _LOG_SECONDS = 10, 10
 # llama.cpp may close a kept one just as the next request is sent.

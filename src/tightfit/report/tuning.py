@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tightfit.report.results import number
+from tightfit.runtime.profiles.profile import Profile
 from tightfit.settings import KNOBS, spell
 from tightfit.tune.ledger import Trial
-from tightfit.tune.profile import Profile
 from tightfit.tune.search import Winner
 from tightfit.tune.session import Tuning
 from tightfit.tune.trial import Candidate

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tightfit.conversations.origin import Origin
 from tightfit.engine.buffers import allocated
 from tightfit.engine.driver import Launch
 from tightfit.engine.failures import EngineFailure
@@ -28,14 +29,20 @@ _RECOVERIES = {"llama.cpp": recovery.recover, "ninfer": ninfer_recovery.recover}
 
 @dataclass(frozen=True)
 class Running:
-    model: Model
+    survey: Survey
     alias: str
     plan: Plan
-    engine_name: str
     engine: Engine
-    survey: Survey
     rotates_cache: bool = True
     ceilings: Mapping[str, int] = field(default_factory=dict)  # learnt from running out
+
+    @property
+    def model(self) -> Model:
+        return self.survey.model
+
+    @property
+    def origin(self) -> Origin:
+        return self.survey.origin(self.plan.settings, self.rotates_cache)
 
 
 @dataclass(frozen=True)
@@ -82,11 +89,8 @@ def launch(
             raise
         else:
             _report_operators_off(engine, listener)
-            found, rotates = attempt.survey, NO_ROTATION not in attempt.environment
-            learnt = attempt.goal.ceilings
-            return Running(
-                found.model, alias, plan, found.driver.name, engine, found, rotates, learnt
-            )
+            rotates = NO_ROTATION not in attempt.environment
+            return Running(attempt.survey, alias, plan, engine, rotates, attempt.goal.ceilings)
 
 
 def _start(

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tightfit.conversations.origin import Origin, origin_of
 from tightfit.engine.catalogue import choose_driver, choose_ninfer
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import BadInput
@@ -19,7 +20,7 @@ from tightfit.plan.ninfer import planner as ninfer_planner
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.plan.planner import make_plan
 from tightfit.runtime.measurements import Measurements
-from tightfit.settings import Goal
+from tightfit.settings import Goal, Settings
 from tightfit.units import MiB
 
 RPC_WARNING = (
@@ -75,6 +76,9 @@ class Survey:
         ]
         notices += [RPC_WARNING] if self.setup.rpc else []
         return replace(plan, notices=(*plan.notices, *notices))
+
+    def origin(self, settings: Settings, rotated: bool = True) -> Origin:
+        return origin_of(self.model, self.description.version, self.driver.path, settings, rotated)
 
     def without_library(self, reason: str) -> "Survey":
         capabilities = replace(self.description.capabilities, no_pager=reason, no_kernels=reason)

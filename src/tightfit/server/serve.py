@@ -7,6 +7,7 @@ from typing import NoReturn
 from tightfit.conversations.store import Store
 from tightfit.errors import BadInput
 from tightfit.runtime.launch import Running
+from tightfit.runtime.loader import Loader
 from tightfit.server.access import Access, is_loopback
 from tightfit.server.gateway import Gateway
 from tightfit.server.listen import address_of, open_port, serving
@@ -17,7 +18,6 @@ from tightfit.server.supervisor import Supervisor
 class Upkeep:
     """What keeps a server going after its first engine has started."""
 
-    restart: Callable[[Running], Running]
     say: Callable[[str], None]
     store: Store | None = None
     idle_seconds: float | None = None
@@ -27,7 +27,7 @@ def serve(
     host: str,
     port: int,
     access: Access,
-    start_engine: Callable[[], Running],
+    open_model: Callable[[], Loader],
     announce: Callable[[str, Running], None],
     upkeep: Upkeep,
 ) -> NoReturn:
@@ -39,6 +39,13 @@ def serve(
         )
     gateway = Gateway(access, upkeep.store)
     with open_port(host, port) as listener, serving(gateway, listener) as submit:
-        supervisor = Supervisor(gateway, submit, upkeep.restart, upkeep.say, upkeep.idle_seconds)
-        running = start_engine()
+        loader = open_model()
+        supervisor = Supervisor(
+            gateway,
+            submit,
+            lambda _: loader.start(loader.survey()),
+            upkeep.say,
+            upkeep.idle_seconds,
+        )
+        running = loader.start(loader.survey())
         supervisor.run(running, lambda: announce(address_of(listener), running))

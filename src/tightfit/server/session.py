@@ -38,7 +38,18 @@ class Session:
         self.slots = Slots(self.settings.slots)
         self.keeper: Keeper | None = None
         if store and not why_nothing_is_saved(running):
-            self.keeper = Keeper(Transfer(self.client, running, store), warn)
+            self.keeper = Keeper(
+                Transfer(
+                    self.client,
+                    self.engine,
+                    store,
+                    running.model,
+                    running.alias,
+                    self.settings,
+                    running.origin,
+                ),
+                warn,
+            )
         self._idle_saves: asyncio.Task[None] | None = None
 
     def start(self) -> None:

@@ -38,7 +38,7 @@ async def status(host: Host, activity: Activity, store: Store | None) -> dict[st
         pager, kernels = (job.pager, job.kernels) if job else (None, None)
         fields |= {
             "model": {"name": running.alias, "path": str(running.model.path)},
-            "engine": {"name": running.engine_name, "pid": session and session.engine.pid},
+            "engine": {"name": running.survey.driver.name, "pid": session and session.engine.pid},
             "plan": plan_json(running.plan),
             "pager": asdict(pager) if pager else None,
             "kernels": asdict(kernels) if kernels else None,

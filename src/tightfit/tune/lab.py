@@ -19,7 +19,7 @@ from tightfit.measure.targets import engine_target
 from tightfit.measure.usage import Usage, vram_in_use
 from tightfit.measure.waiting import Overdue, watched
 from tightfit.runtime.launch import Running, launch
-from tightfit.tune.candidates import POOL_SHARE, Candidates
+from tightfit.runtime.profiles.candidates import POOL_SHARE, Candidates
 from tightfit.tune.depth import Fill, NotReused
 from tightfit.tune.journal import Journal
 from tightfit.tune.pace import Pace, measure

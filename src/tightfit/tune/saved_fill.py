@@ -9,7 +9,7 @@ import httpx2
 import msgspec
 
 from tightfit.conversations.costs import state_size
-from tightfit.conversations.origin import model_fingerprint, origin_of
+from tightfit.conversations.origin import model_fingerprint
 from tightfit.conversations.state_file import checksum
 from tightfit.home import home
 from tightfit.measure import corpus
@@ -31,9 +31,8 @@ class SavedFill:
 
     def __init__(self, running: Running, http: httpx2.Client) -> None:
         self._running, self._http, self._path = running, http, state_folder() / _NAME
-        survey, settings = running.survey, running.plan.settings
-        origin = origin_of(survey, settings, running.rotates_cache)
-        subject = model_fingerprint(survey), origin, settings.context, corpus.NAME
+        context = running.plan.settings.context
+        subject = model_fingerprint(running.model), running.origin, context, corpus.NAME
         self._subject, self._stash = repr(subject), _stash()
 
     def restore(self, shallow_tps: float) -> list[Point]:

@@ -9,21 +9,21 @@ from statistics import geometric_mean
 
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import EngineError, TightfitError
-from tightfit.measure import facts
 from tightfit.measure.runner import Runner
 from tightfit.measure.targets import engine_target
 from tightfit.measure.waiting import watched
+from tightfit.runtime import facts
 from tightfit.runtime.launch import Listener, launch
+from tightfit.runtime.profiles.candidates import QUALITY, Candidates, values_of
+from tightfit.runtime.profiles.matching import place_of, profile_terms
+from tightfit.runtime.profiles.profile import Figures, Profile
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
-from tightfit.tune.candidates import QUALITY, Candidates, values_of
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal
 from tightfit.tune.lab import Lab
 from tightfit.tune.ledger import Ledger
-from tightfit.tune.matching import place_of, profile_terms
 from tightfit.tune.pace import TRIALS_AIMED_AT, Pace, choose_pace
-from tightfit.tune.profile import Figures, Profile
 from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.search import Winner, search
 from tightfit.tune.space import space_of

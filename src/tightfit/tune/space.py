@@ -8,7 +8,14 @@ import psutil
 from tightfit.model.shape import shape_of
 from tightfit.plan.plan import Plan
 from tightfit.plan.wishes import pinned_names
-from tightfit.tune.candidates import GPU_CACHE, MARGIN, POOL_SHARE, Candidates, vram_left, vram_used
+from tightfit.runtime.profiles.candidates import (
+    GPU_CACHE,
+    MARGIN,
+    POOL_SHARE,
+    Candidates,
+    vram_left,
+    vram_used,
+)
 from tightfit.tune.trial import Axis, Candidate, Rung, Space
 from tightfit.units import MiB
 

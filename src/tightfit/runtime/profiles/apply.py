@@ -6,10 +6,8 @@ from typing import Any
 
 from tightfit.plan.plan import Plan
 from tightfit.plan.wishes import pinned_names
-from tightfit.runtime.relaunch import keeping
-from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, as_flags
-from tightfit.tune.candidates import (
+from tightfit.runtime.continuity import keeping
+from tightfit.runtime.profiles.candidates import (
     DRAFTS,
     GPU_CACHE,
     MARGIN,
@@ -20,8 +18,10 @@ from tightfit.tune.candidates import (
     vram_used,
     with_quality_of,
 )
-from tightfit.tune.matching import Say, limits_of, profiles_of, what_changed
-from tightfit.tune.profile import Profile
+from tightfit.runtime.profiles.matching import Say, limits_of, profiles_of, what_changed
+from tightfit.runtime.profiles.profile import Profile
+from tightfit.runtime.survey import Survey
+from tightfit.settings import Goal, as_flags
 from tightfit.units import MiB, format_size
 
 _SAME_VRAM = 64 * MiB

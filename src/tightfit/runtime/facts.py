@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.machine.machine import Machine
-from tightfit.measure.privacy import anonymous
 from tightfit.model.disk import sampled_digest
+from tightfit.runtime.privacy import anonymous
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Settings
 

@@ -1,15 +1,30 @@
 """Keep a launch's settings from making the saved states useless."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from tightfit.conversations.origin import model_fingerprint, origin_of
+from tightfit.conversations.origin import model_fingerprint
 from tightfit.conversations.store import Store
-from tightfit.runtime.relaunch import keeping
+from tightfit.errors import BadInput
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, as_flags
+from tightfit.settings import Goal, Settings, as_flags
 
 _RECENT = 200
+
+
+def keeping(found: Survey, goal: Goal, earlier: Mapping[str, Any]) -> Goal | None:
+    """With these settings pinned too; None if the user chose otherwise, or they no longer fit."""
+    if any(goal.pinned.get(name, value) != value for name, value in earlier.items()):
+        return None
+    kept = replace(goal, pinned={**earlier, **goal.pinned})
+    with suppress(BadInput):
+        plan = found.plan(kept)
+        wanted = min(found.plan(goal).settings.context, Settings.context)
+        if plan.fits and ("context" in earlier or plan.settings.context >= wanted):
+            return kept
+    return None
 
 
 def keeping_cache_types(
@@ -19,7 +34,7 @@ def keeping_cache_types(
     with suppress(OSError):
         if not (recent := store.newest_first(_RECENT)):
             return goal
-        model, fresh = model_fingerprint(survey), origin_of(survey, survey.plan(goal).settings)
+        model, fresh = model_fingerprint(survey.model), survey.origin(survey.plan(goal).settings)
         origins = (
             saved.state.origin
             for saved in (entry.conversation for entry in recent)

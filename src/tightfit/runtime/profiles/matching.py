@@ -5,20 +5,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tightfit.measure import facts
 from tightfit.plan.wishes import pinned_names
-from tightfit.runtime.survey import Survey
-from tightfit.settings import KNOBS, Goal
-from tightfit.tune.candidates import (
+from tightfit.runtime import facts
+from tightfit.runtime.profiles.candidates import (
     MARGIN,
     PLACEMENT,
     QUALITY,
+    Candidate,
     Candidates,
     values_of,
     vram_used,
 )
-from tightfit.tune.profile import Profile, stored_profiles
-from tightfit.tune.trial import Candidate
+from tightfit.runtime.profiles.profile import Profile, stored_profiles
+from tightfit.runtime.survey import Survey
+from tightfit.settings import KNOBS, Goal
 from tightfit.units import MiB
 
 Say = Callable[[str], None]

@@ -1,5 +1,6 @@
 """Turn the search's candidates into plans. Quality and the user's pins stay as they are."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,9 @@ from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal, Settings
-from tightfit.tune.trial import Candidate
 from tightfit.units import MiB
 
+Candidate = Mapping[str, Any]
 # A candidate holds settings, and these, which leave the exact values to the planner:
 MARGIN, POOL_SHARE, GPU_CACHE = "vram_margin", "pool_share", "gpu_cache"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tightfit.errors import BadInput
 from tightfit.home import home
-from tightfit.measure.facts import Facts
+from tightfit.runtime.facts import Facts
 from tightfit.stored import read_json, write_json
 
 FORMAT = 1

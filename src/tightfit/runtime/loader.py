@@ -1,0 +1,89 @@
+"""The policy for starting one model's engine: the first time, and each time after that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tightfit.conversations.store import Store
+from tightfit.engine.failures import EngineFailure
+from tightfit.errors import DoesNotFit
+from tightfit.model.model import Model
+from tightfit.model.ninfer import open_file
+from tightfit.plan.plan import Plan
+from tightfit.runtime.continuity import keeping, keeping_cache_types
+from tightfit.runtime.launch import Listener, Running, launch
+from tightfit.runtime.profiles.apply import tuned_goal
+from tightfit.runtime.recovery import after_running_out
+from tightfit.runtime.survey import Setup, Survey, survey
+from tightfit.settings import Goal
+
+
+@dataclass(eq=False)
+class Loader:
+    """Its methods block."""
+
+    model: Model
+    goal: Goal
+    setup: Setup = field(default_factory=Setup)
+    listener: Listener = field(default_factory=Listener)
+    uses_profile: bool = True
+    alias: str | None = None
+    store: Store | None = None
+    state_folder: Path | None = None  # for saved slots, where there is no store
+    last: Running | None = field(default=None, init=False)
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.model.name
+
+    def survey(self) -> Survey:
+        """Measure the machine. After a first start, read the model again too: it may be another."""
+        if self.last:
+            projector = self.model.projector.path if self.model.projector else None
+            self.model = replace(open_file(self.model.path, projector), name=self.model.name)
+        return survey(self.model, self.goal, self.setup)
+
+    def start(self, found: Survey, cancelled: Callable[[], bool] | None = None) -> Running:
+        """Start with the tuned profile if there is one, and without it if that fails."""
+        say = (lambda _: None) if self.last else self.listener.notice
+        plain = self._after_last_engine(found)
+        if self.store and not self.last:
+            plain = keeping_cache_types(self.store, found, plain, say)
+        tuned = tuned_goal(found, plain, say) if self.uses_profile and not plain.ceilings else plain
+        if tuned != plain:
+            try:
+                return self._launch(found, tuned, cancelled)
+            except (EngineFailure, DoesNotFit) as error:
+                cause = str(error).splitlines()[0]
+                self.listener.notice(f"{cause}\nStarting again without the tuned profile.")
+        return self._launch(found, plain, cancelled)
+
+    def _after_last_engine(self, found: Survey) -> Goal:
+        """Ask for less memory if the last engine ran out of it."""
+        if not (last := self.last):
+            return self.goal
+        goal = replace(self.goal, ceilings=last.ceilings)
+        smaller = after_running_out(goal, last.plan, last.engine.failure(), list(last.engine.log))
+        return smaller if found.plan(smaller).fits else goal
+
+    def _launch(self, found: Survey, goal: Goal, cancelled: Callable[[], bool] | None) -> Running:
+        listener = replace(self.listener, planned=self._announce)
+        folder = self.store.ready_folder() if self.store else self.state_folder
+        goal = self._as_before(found, goal)
+        self.last = launch(found, goal, listener, self.name, folder, cancelled=cancelled)
+        return self.last
+
+    def _as_before(self, found: Survey, goal: Goal) -> Goal:
+        """Keep the context and the KV cache's type while they fit, for the conversations' sake."""
+        if not self.last:
+            return goal
+        settings = self.last.plan.settings
+        earlier: dict[str, Any] = {"kv_k": settings.kv_k, "kv_v": settings.kv_v}
+        if goal.total_context is None:
+            earlier["context"] = settings.context
+        return keeping(found, goal, earlier) or goal
+
+    def _announce(self, plan: Plan) -> None:
+        if not self.last or plan.settings != self.last.plan.settings:
+            self.listener.planned(plan)
