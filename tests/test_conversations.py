@@ -11,7 +11,7 @@ import pytest
 from support import models
 from support.command import eventually, serving, tightfit
 from support.talk import FROM_DISK, Talk, kill_everything, once_saved, saved, warnings, words
-from tightfit.server.apis import translate
+from tightfit.server.apis.messages_answer import MessagesCall
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 
@@ -186,7 +186,7 @@ def test_a_state_outlives_drafts_and_vision_coming_and_going(tiny_mtp, tmp_path)
 
 def test_claude_codes_changing_stamp_is_no_part_of_the_prompt():
     stamp = "x-anthropic-billing-header: cc_version=2.1.1.e51; cc_entrypoint=cli; cch=a5145;"
-    call = translate("/v1/messages", {"system": stamp + "You are; a=b;", "messages": []})
+    call = MessagesCall("/v1/messages", {"system": stamp + "You are; a=b;", "messages": []})
     assert call.request["messages"] == [{"role": "system", "content": "You are; a=b;"}]
 
 

@@ -63,9 +63,12 @@ def test_typed_flags_win_over_those_that_they_contradict(tiny, tmp_path):
 
 def test_a_key_in_the_environment_keeps_the_scripts_host(tiny, tmp_path, monkeypatch):
     served = []
-    monkeypatch.setattr(
-        sys.modules["tightfit.cli.serve"], "run_server", lambda *x: served.append(x)
-    )
+
+    def listening(*arguments):
+        served.append(arguments)
+        raise SystemExit(0)
+
+    monkeypatch.setattr(sys.modules["tightfit.cli.serve"], "listening", listening)
     (script := tmp_path / "a.sh").write_text(f"llama-server -m '{tiny}' --host 0.0.0.0", "utf-8")
     for key in ("k", " , "):
         monkeypatch.setenv("TIGHTFIT_API_KEY", key)

@@ -27,9 +27,9 @@ from tightfit.engine.process import Engine
 from tightfit.plan.plan import Budget, Plan, Tier
 from tightfit.runtime.recovery import after_running_out
 from tightfit.server import limits, reply
-from tightfit.server.apis import translate
+from tightfit.server.apis.responses_answer import ResponsesCall
 from tightfit.server.cliff import CliffWatch
-from tightfit.server.responses import Refusal
+from tightfit.server.refusal import Refusal
 from tightfit.settings import Goal, Settings
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -197,7 +197,7 @@ def test_a_long_prompt_keeps_its_stream_alive_and_shows_its_progress(tiny):
 
 
 def test_a_waiting_response_is_announced_once_and_then_said_to_be_in_progress():
-    call = translate("/v1/responses", {"input": "a", "stream": True})
+    call = ResponsesCall("/v1/responses", {"input": "a", "stream": True})
     events = (call.filler() + call.filler() + call.finish()).decode().splitlines()[::3]
     names = ["created", *["in_progress"] * 3, "completed"]
     assert events == [f"event: response.{name}" for name in names]

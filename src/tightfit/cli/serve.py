@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,15 @@ from tightfit.cli.conversations import folder_option
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.importing import model_optional, with_script
 from tightfit.cli.options import LOOPBACK, Parsed, Request, model_options
-from tightfit.cli.starting import loader_for, offer_better_engine, say, verbose_option
+from tightfit.cli.starting import listener_for, offer_better_engine, say, verbose_option
 from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
 from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
-from tightfit.runtime.launch import Running
 from tightfit.runtime.loader import Loader
 from tightfit.server.access import Access
-from tightfit.server.serve import Upkeep
-from tightfit.server.serve import serve as run_server
+from tightfit.server.gateway import Gateway
+from tightfit.server.runner import Runner
+from tightfit.server.serve import listening
 from tightfit.units import parse_duration, parse_size
 
 
@@ -84,26 +83,21 @@ def serve(
 
     store = None if no_conversations else _open_store(folder, quota)
 
-    def announce(address: str, running: Running) -> None:
-        say(f"Serving on {address} (for OpenAI clients: {address}/v1; live: {address}/tightfit)")
-        if as_json:
-            click.echo(json.dumps({"url": address, "plan": plan_json(running.plan)}))
-
-    def open_model() -> Loader:
-        loader = replace(
-            loader_for(request.open_model(), request, verbose), alias=alias, store=store
+    gateway = Gateway(Access(keys, any_host=allow_anyone), store)
+    host, port = LOOPBACK if host is None else host, 8080 if port is None else port
+    with listening(host, port, gateway, say) as server:
+        model = request.open_model()
+        listener = listener_for(model.name, verbose, gateway.activity.say)
+        loader = Loader(
+            model, request.goal, request.setup, listener, request.uses_profile, alias, store
         )
         offer_better_engine(loader)
-        return loader
-
-    run_server(
-        LOOPBACK if host is None else host,
-        8080 if port is None else port,
-        Access(keys, any_host=allow_anyone),
-        open_model,
-        announce,
-        Upkeep(say, store, idle_unload),
-    )
+        server.start([Runner(loader, gateway.activity, idle_unload)])
+        address = server.address
+        say(f"Serving on {address} (for OpenAI clients: {address}/v1; live: {address}/tightfit)")
+        if as_json and loader.last:
+            click.echo(json.dumps({"url": address, "plan": plan_json(loader.last.plan)}))
+        server.run()
 
 
 def _keys(listed: str) -> tuple[str, ...]:

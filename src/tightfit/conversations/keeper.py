@@ -3,10 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-
-import httpx2
 
 from tightfit.conversations.conversation import Saved
 from tightfit.conversations.costs import Speeds
@@ -15,6 +14,7 @@ from tightfit.conversations.saver import Saver
 from tightfit.conversations.slots import Slot, Unsaved
 from tightfit.conversations.tokens import Tokens
 from tightfit.conversations.transfer import Transfer, uninterrupted
+from tightfit.engine.client import EngineLost, EngineRefusal
 
 _LEAST_GAIN = FEWEST_TOKENS // 2
 _LONG_OPENING = 1024
@@ -60,8 +60,8 @@ class Keeper:
             return
         await self.saver.save(slot)
         slot.held = Unsaved(Prompt("System prompt", tokens[:length]), None, length, 0)
-        request = {"prompt": tokens[:length].tolist(), "n_predict": 0, "id_slot": slot.id}
-        if (await self._transfer.engine.post("/completion", json=request)).is_success:
+        with suppress(EngineRefusal):
+            await self._transfer.engine.prefill(tokens[:length].tolist(), slot.id)
             await self.saver.save(slot, shared=True)
             slot.rest_until = 0
 
@@ -120,8 +120,9 @@ class Keeper:
         slot.held = None
         try:
             accepted = await self._transfer.read(slot.id, conversation)
-        except httpx2.TransportError:
-            if await self._transfer.engine_aborted():  # else each retry would end another engine
+        except EngineLost as lost:
+            # Else each replay would end another engine.
+            if lost.failure and lost.failure.code == "engine-aborted":
                 await self._drop(saved, "made the engine abort")
             raise
         if accepted:

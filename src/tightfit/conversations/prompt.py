@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import httpx2
-
 from tightfit.conversations.tokens import Tokens, as_tokens, common_prefix
+from tightfit.engine.client import EngineClient, EngineRefusal
 
 FEWEST_TOKENS = 64  # fewer are computed about as fast as a state is written and read
 _TITLE_CHARACTERS = 100
@@ -24,7 +23,7 @@ class Prompt:
     chat: dict[str, Any] | None = None  # the request that the tokens came from
 
 
-async def chat_prompt(engine: httpx2.AsyncClient, request: dict[str, Any]) -> Prompt:
+async def chat_prompt(engine: EngineClient, request: dict[str, Any]) -> Prompt:
     messages = [_without_media(message) for message in request["messages"]]
     has_media = messages != request["messages"]
     chat = request | {"messages": messages}
@@ -33,18 +32,16 @@ async def chat_prompt(engine: httpx2.AsyncClient, request: dict[str, Any]) -> Pr
     return Prompt(title_of(request), tokens, has_media, _wants_cache(request), chat)
 
 
-async def rough_length(engine: httpx2.AsyncClient, request: dict[str, Any]) -> int:
+async def rough_length(engine: EngineClient, request: dict[str, Any]) -> int:
     """From an engine that shows no tokens. It counts the text, without the template or pictures."""
     tools = [json.dumps(request["tools"], ensure_ascii=False)] if request.get("tools") else []
     text = "\n".join([*map(_text, request["messages"]), *tools])
-    if len(text) < _WORTH_COUNTING:
-        return 0
-    question = {"model": "any", "messages": [{"role": "user", "content": text}]}
-    response = await engine.post("/v1/messages/count_tokens", json=question)
-    return int(response.json()["input_tokens"]) if response.is_success else 0
+    with suppress(EngineRefusal):
+        return await engine.count_tokens(text) if len(text) >= _WORTH_COUNTING else 0
+    return 0
 
 
-async def raw_prompt(engine: httpx2.AsyncClient, request: dict[str, Any]) -> Prompt:
+async def raw_prompt(engine: EngineClient, request: dict[str, Any]) -> Prompt:
     prompt, tokens = request.get("prompt"), None
     if not is_one_text(prompt):
         return Prompt(title_of(request), keep=False)
@@ -53,7 +50,8 @@ async def raw_prompt(engine: httpx2.AsyncClient, request: dict[str, Any]) -> Pro
         with suppress(OverflowError):
             tokens = as_tokens(prompt)
     elif isinstance(prompt, list) or len(prompt) >= FEWEST_TOKENS:
-        tokens = await _tokenize(engine, prompt)
+        with suppress(EngineRefusal):
+            tokens = as_tokens(await engine.tokenize(prompt))
     return Prompt(title_of(request), tokens, keep=_wants_cache(request))
 
 
@@ -64,7 +62,7 @@ def is_one_text(prompt: object) -> bool:
     return isinstance(prompt, str) and bool(prompt)
 
 
-async def opening_length(engine: httpx2.AsyncClient, prompt: Prompt) -> int:
+async def opening_length(engine: EngineClient, prompt: Prompt) -> int:
     """The tokens of the system prompt and the tools, which other conversations may share."""
     if not (prompt.chat and prompt.tokens):
         return 0
@@ -109,12 +107,8 @@ def _without_media(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": parts}
 
 
-async def _chat_tokens(engine: httpx2.AsyncClient, chat: dict[str, Any]) -> Tokens | None:
+async def _chat_tokens(engine: EngineClient, chat: dict[str, Any]) -> Tokens | None:
     """None for a request that the engine refuses. It will say why when it is asked to answer."""
-    response = await engine.post("/apply-template", json=chat)
-    return await _tokenize(engine, response.json()["prompt"]) if response.is_success else None
-
-
-async def _tokenize(engine: httpx2.AsyncClient, content: object) -> Tokens | None:
-    response = await engine.post("/tokenize", json={"content": content, "add_special": True})
-    return as_tokens(response.json()["tokens"]) if response.is_success else None
+    with suppress(EngineRefusal):
+        return as_tokens(await engine.tokenize(await engine.apply_template(chat)))
+    return None

@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import httpx2
-
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Saved
 from tightfit.conversations.costs import WRITE_BYTES_PER_SECOND
@@ -17,6 +15,7 @@ from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt
 from tightfit.conversations.slots import Slot, Slots, Unsaved
 from tightfit.conversations.state_file import UnknownFormat
 from tightfit.conversations.transfer import Transfer, uninterrupted
+from tightfit.engine.client import EngineLost
 
 _IDLE_SECONDS = 0.75
 _OVERDUE_SECONDS = 60  # of unsaved work, for clients that never pause
@@ -51,7 +50,7 @@ class Saver:
             for slot in slots.all:
                 due = max(slot.idle_since + _IDLE_SECONDS, slot.rest_until)
                 if self._unsaved(slot) and not slot.busy and time.monotonic() >= due:
-                    with suppress(httpx2.TransportError), slots.holding([slot], briefly=True):
+                    with suppress(EngineLost), slots.holding([slot], briefly=True):
                         await self.save(slot)
 
     async def finish_filing(self, leaving: int = 0) -> None:

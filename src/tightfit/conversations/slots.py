@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
@@ -50,6 +50,15 @@ class Slot:
         return self.held.reusable(prompt) if self.held and prompt else 0
 
 
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """What a request waits for."""
+
+    tokens: Tokens | None = None  # by which the best slot is chosen
+    slot: int | None = None  # or else that one
+    every: bool = False  # or else all of them
+
+
 class Slots:
     def __init__(self, count: int) -> None:
         self.all = [Slot(id) for id in range(count)]
@@ -57,10 +66,9 @@ class Slots:
         self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def take(self, choose: Callable[[list[Slot]], list[Slot]]) -> AsyncIterator[list[Slot]]:
-        """`choose` picks among the free slots, or returns none to wait for more."""
+    async def take(self, claim: Claim) -> AsyncIterator[list[Slot]]:
         async with self._line:
-            while not (chosen := choose([slot for slot in self.all if not slot.busy])):
+            while not (chosen := self._choose(claim)):
                 self._freed.clear()
                 await self._freed.wait()
         with self.holding(chosen):
@@ -77,8 +85,13 @@ class Slots:
                 slot.busy, slot.idle_since = False, time.monotonic()
             self._freed.set()
 
-    def every(self, free: list[Slot]) -> list[Slot]:
-        return free if len(free) == len(self.all) else []
+    def _choose(self, claim: Claim) -> list[Slot]:
+        free = [slot for slot in self.all if not slot.busy]
+        if claim.every:
+            return free if len(free) == len(self.all) else []
+        if claim.slot is not None:
+            return [slot for slot in free if slot.id == claim.slot]
+        return self.best_for(claim.tokens, free)
 
     def best_for(self, tokens: Tokens | None, free: list[Slot]) -> list[Slot]:
         """The conversation's own slot, else an empty one, else the one idle for longest."""

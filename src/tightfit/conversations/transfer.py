@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx2
-
 from tightfit.conversations import files
 from tightfit.conversations.conversation import Conversation, Saved, State
 from tightfit.conversations.costs import checkpoint_room, state_size
@@ -17,7 +15,7 @@ from tightfit.conversations.slots import Unsaved
 from tightfit.conversations.state_file import MEDIA, checksum, read_contents
 from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import Tokens, common_prefix
-from tightfit.engine.process import Engine
+from tightfit.engine.client import EngineClient, EngineRefusal
 from tightfit.model.disk import sync
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
@@ -31,8 +29,7 @@ T = TypeVar("T")
 class Transfer:
     def __init__(
         self,
-        engine: httpx2.AsyncClient,
-        process: Engine,
+        engine: EngineClient,
         store: Store,
         model: Model,
         name: str,
@@ -40,7 +37,7 @@ class Transfer:
         origin: Origin,
     ) -> None:
         """It reads the model's files, and so blocks."""
-        self.engine, self.store, self.settings, self._process = engine, store, settings, process
+        self.engine, self.store, self.settings = engine, store, settings
         self.model, self._name = model_fingerprint(model), name
         self._shape, self._origin = shape_of(model), origin
         self.rewinds = not checkpoint_bytes(self._shape, self.settings)
@@ -55,13 +52,15 @@ class Transfer:
 
     async def write(self, slot: int, unsaved: Unsaved, partial: Path, shared: bool) -> Saved | None:
         """The state has no checksum yet. None if the slot turns out to hold something else."""
-        response = await self._ask(slot, "save", partial.name)
-        size = partial.stat().st_size
+        try:
+            count, size = await self.engine.save_slot(slot, partial.name)
+        except EngineRefusal:
+            count, size = 0, -1
         # The engine does not notice a write that fails as it closes the file.
-        if response.is_error or response.json()["n_written"] != size:
+        if size != partial.stat().st_size:
             raise OSError(None, "the engine could not write its state")
         room = 0 if self.rewinds else 2 * checkpoint_room(self._shape, self.settings) + MiB
-        contents = await asyncio.to_thread(read_contents, partial, response.json()["n_saved"], room)
+        contents = await asyncio.to_thread(read_contents, partial, count, room)
         state = State(self._origin, size, "", None if self.rewinds else contents.checkpoints)
         return self._describe(unsaved, contents.tokens, state, shared)
 
@@ -86,15 +85,12 @@ class Transfer:
         return found == conversation.state.checksum
 
     async def read(self, slot: int, conversation: Conversation) -> bool:
-        # Restoring leaves the draft model's cache alone, with another conversation in it.
-        await self._ask(slot, "erase")
-        return (await self._ask(slot, "restore", conversation.state_name)).is_success
-
-    async def engine_aborted(self) -> bool:
-        return (await asyncio.to_thread(self._process.failure)).code == "engine-aborted"
-
-    async def _ask(self, slot: int, action: str, name: str | None = None) -> httpx2.Response:
-        return await self.engine.post(f"/slots/{slot}?action={action}", json={"filename": name})
+        """Return whether the engine accepted the state."""
+        try:
+            await self.engine.restore_slot(slot, str(conversation.state_name))
+        except EngineRefusal:
+            return False
+        return True
 
     def _describe(
         self, unsaved: Unsaved, tokens: Tokens, state: State, shared: bool

@@ -35,7 +35,7 @@ class Engine:
         self.stopped = False
         self._echo = echo
         self._killed_by_us = False
-        self._cleanup = ExitStack()
+        self._cleanup, self._stopping = ExitStack(), threading.Lock()
         self.request_log: RequestLog | None = self.api.request_log
         if self.request_log:
             self._cleanup.callback(self.request_log.close)
@@ -108,9 +108,10 @@ class Engine:
             self.job.remove_file()
 
     def stop(self) -> None:
-        self._killed_by_us |= hasattr(self, "_child") and self.alive
-        self.stopped = True
-        self._cleanup.close()
+        with self._stopping:
+            self._killed_by_us |= hasattr(self, "_child") and self.alive
+            self._cleanup.close()
+            self.stopped = True
 
     def failure(self) -> EngineFailure:
         """Why the engine ended. Call it once it has, or when a connection to it broke."""

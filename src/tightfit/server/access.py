@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
-from starlette.responses import Response
 
-from tightfit.server.page import PAGE_FILES
-from tightfit.server.responses import error_response
-from tightfit.server.routes import HEALTH, is_chat_page
+from tightfit.server.refusal import Refusal
 
 
 def is_loopback(host: str) -> bool:
@@ -25,41 +22,36 @@ class Access:
     keys: tuple[str, ...] = ()
     any_host: bool = False  # the user has opened it to the network without a key
 
-    def refusal(self, request: Request) -> Response | None:
-        if self.keys:
-            return self._check_key(request)
-        return self._check_browser(request)
+    def check(self, request: Request, public: bool) -> None:
+        if not self.keys:
+            self._check_browser(request)
+        elif not (public or self._has_key(request)):
+            raise Refusal(401, "Invalid API Key. Send it as `Authorization: Bearer KEY`.")
 
-    def _check_key(self, request: Request) -> Response | None:
-        path = request.scope["path"]
-        if path in HEALTH or path in PAGE_FILES or is_chat_page(request.method, path):
-            return None
+    def _has_key(self, request: Request) -> bool:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [request.headers.get("x-api-key", "")]
         offered += [bearer] if scheme.lower() == "bearer" else []
-        if any(
+        return any(
             secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
             for given in offered
             for key in self.keys
-        ):
-            return None
-        return error_response(401, "Invalid API Key. Send it as `Authorization: Bearer KEY`.")
+        )
 
-    def _check_browser(self, request: Request) -> Response | None:
+    def _check_browser(self, request: Request) -> None:
         """Without a key, any web page that the user opens could otherwise reach the server."""
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
         name = _hostname(f"//{host}")
         # A page can point its own domain at this machine, but not an address or a reserved name.
         if not (self.any_host or is_loopback(name) or _is_address(name) or _is_internal(name)):
-            return error_response(
+            raise Refusal(
                 403, f"This server does not answer to the name {host!r} unless it has an --api-key."
             )
         if origin and origin.partition("://")[2] != host:
-            return error_response(
+            raise Refusal(
                 403,
                 f"A web page at {origin!r} may not use this server. Call it from a program.",
             )
-        return None
 
 
 def _hostname(url: str) -> str:

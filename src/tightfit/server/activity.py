@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, fields
 from itertools import count
 from typing import Any
 
-from tightfit.server.cliff import CliffWatch
 from tightfit.server.metrics import Metrics
-from tightfit.server.responses import Refusal
+from tightfit.server.refusal import refusal_for
 from tightfit.units import format_duration
 
 _RECENT = 50
@@ -24,6 +23,7 @@ class Entry:
 
     id: int
     route: str
+    model: str
     title: str
     _say: Callable[[str], None]
     started: float = field(default_factory=time.time)
@@ -45,13 +45,22 @@ class Entry:
     _arrived: float = field(default_factory=time.monotonic)
     _said: float = field(default_factory=time.monotonic)
     _sent: float = 0.0
+    _beside: set[str] = field(default_factory=set)  # the models of the requests that it overlapped
     _first_position: tuple[int, float] | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name[0] != "_"}
 
     def note_sent(self) -> None:
-        self._sent = time.monotonic()
+        self.state, self._sent = "reading", time.monotonic()
+
+    def ran_alone(self, slots: int) -> bool:
+        """With one slot, the model's other requests only waited."""
+        return self._beside <= ({self.model} if slots == 1 else set())
+
+    def overlap(self, other: "Entry") -> None:
+        self._beside.add(other.model)
+        other._beside.add(self.model)
 
     def note_position(self, position: int | None) -> None:
         """The engine tells it once for each batch."""
@@ -97,36 +106,37 @@ class Entry:
 
 class Activity:
     def __init__(self) -> None:
-        self.metrics, self.cliff = Metrics(), CliffWatch()
+        self.metrics = Metrics()
         self.open: dict[int, Entry] = {}
         self.ended: deque[Entry] = deque(maxlen=_RECENT)
         self.warnings: deque[tuple[float, str]] = deque(maxlen=10)
         # Another thread prints these, since a terminal can block, as Windows's does on a click.
-        self.unprinted: deque[str] = deque(maxlen=100)
+        self.unprinted: deque[str] = deque(maxlen=1000)
         self._ids = count(1)
+
+    def say(self, message: str) -> None:
+        self.unprinted.append(message)
 
     def warn(self, message: str) -> None:
         now = time.time()
         if not any(text == message and now - at < _REPEAT_SECONDS for at, text in [*self.warnings]):
             self.warnings.append((now, message))
-            self.unprinted.append(message)
+            self.say(message)
 
     @contextmanager
-    def request(self, route: str, title: str) -> Iterator[Entry]:
-        entry = Entry(next(self._ids), route, title, self.unprinted.append)
-        alone = not self.open
+    def request(self, route: str, model: str, title: str) -> Iterator[Entry]:
+        entry = Entry(next(self._ids), route, model, title, self.say)
+        for other in self.open.values():
+            entry.overlap(other)
         self.open[entry.id] = entry
         outcome = "cancelled"
         try:
             yield entry
             outcome = "done"
-        except Refusal as refusal:
-            outcome, entry.error = "failed", refusal.message
+        except Exception as error:
+            outcome, entry.error = "failed", refusal_for(error).message
             raise
         finally:
             entry.state, entry.seconds_left = outcome, None
             self.ended.appendleft(self.open.pop(entry.id))
             self.metrics.count(entry.as_json())
-        alone = alone and not self.open and max(each.id for each in self.ended) == entry.id
-        if entry.timings and (warning := self.cliff.note(entry.timings, alone)):
-            self.warn(warning)

@@ -26,14 +26,13 @@ class _Sample:
 
 class CliffWatch:
     def __init__(self) -> None:
-        self.slots = 1
         self.fallen = False
         self._usual: deque[_Sample] = deque(maxlen=20)
 
     def note(self, timings: dict[str, Any], alone: bool) -> str | None:
         """A warning, once for each fall. Requests that ran side by side slow each other."""
         tokens, speed = timings["prompt_n"], timings["prompt_per_second"]
-        if tokens < _FEWEST_TOKENS or not speed or not (alone or self.slots == 1):
+        if tokens < _FEWEST_TOKENS or not speed or not alone:
             return None
         sample = _Sample(tokens, timings["cache_n"] + tokens / 2, speed)
         least = median([each.least_speed_for(sample) for each in self._usual] or [0])

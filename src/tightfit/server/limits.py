@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from tightfit.server.responses import Refusal
+from tightfit.server.refusal import Refusal
 from tightfit.units import MiB, format_size
 
 MOST_WAITING = 64
@@ -23,13 +23,12 @@ _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 class Admission:
     def __init__(self) -> None:
-        self.slots = 1
         self._requests = self._bytes = 0
 
     @asynccontextmanager
-    async def body_of(self, request: Request) -> AsyncIterator[bytes]:
+    async def body_of(self, request: Request, slots: int) -> AsyncIterator[bytes]:
         """The request keeps its place for as long as the context lasts."""
-        if self._requests >= self.slots + MOST_WAITING:
+        if self._requests >= max(slots, 1) + MOST_WAITING:
             raise Refusal(429, f"{MOST_WAITING} requests are waiting already. Try again later.")
         self._check(stated := int(request.headers.get("content-length", 0)), stated)
         self._requests += 1

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from tightfit.errors import BadInput
-from tightfit.server.gateway import Gateway
 
 _IN_USE = (errno.EADDRINUSE, 10048)  # the second is Windows's
 Submit = Callable[[Coroutine[Any, Any, Any]], Future[Any]]
@@ -42,12 +42,12 @@ def address_of(listener: socket.socket) -> str:
 
 
 @contextmanager
-def serving(gateway: Gateway, listener: socket.socket) -> Iterator[Submit]:
+def serving(application: ASGIApp, listener: socket.socket) -> Iterator[Submit]:
     """Yields the way to run a coroutine in the gateway's thread. Signals stay with this one."""
     # Connections inherit this. Without it, each streamed token could wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        gateway,
+        application,
         lifespan="off",
         ws="none",
         proxy_headers=False,

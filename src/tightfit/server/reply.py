@@ -7,34 +7,34 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Send
 
-from tightfit.server.responses import Refusal
+from tightfit.server.apis.framing import SSE, Framing
+from tightfit.server.refusal import Refusal, refusal_for
 
 # Once a filler has gone out, an error can no longer have its status. So a whole answer waits
 # almost as long as Node's clients do, which give up first.
 STREAM_PATIENCE, DOCUMENT_PATIENCE, FILLER_SECONDS = 10.0, 240.0, 10.0
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
+_STREAM_HEADERS = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
 _DOCUMENT_HEADERS = ((b"content-type", b"application/json; charset=utf-8"),)
 
 
 class Reply:
     """Writing never waits, so a client that reads slowly does not hold a slot."""
 
-    def __init__(self) -> None:
+    def __init__(self, framing: Framing) -> None:
+        self._framing = framing
         self.streams = self._begun = self._written = False
         self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
 
     def begin(self, status: int = 200, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
         if not self._begun:
             self._begun = True
-            headers = list(headers or (_STREAM_HEADERS if self.streams else _DOCUMENT_HEADERS))
+            stream = (b"content-type", self._framing.stream_type), *_STREAM_HEADERS
+            headers = list(headers or (stream if self.streams else _DOCUMENT_HEADERS))
             self._put({"type": "http.response.start", "status": status, "headers": headers})
 
     def write(self, data: bytes, last: bool = False) -> None:
-        self.begin()
+        if data or last or self.streams:
+            self.begin()
         if data or last:
             self._written = True
             self._put({"type": "http.response.body", "body": data, "more_body": not last})
@@ -47,11 +47,11 @@ class Reply:
 
     def fail(self, refusal: Refusal) -> None:
         if not self._begun:
-            self.respond(refusal.response)
+            self.respond(self._framing.error_response(refusal))
         elif self.streams:
-            self.write(refusal.event, last=True)
+            self.write(self._framing.error_event(refusal), last=True)
         else:  # left unfinished, so that no client takes it for an answer
-            self.write(bytes(refusal.response.body))
+            self.write(bytes(self._framing.error_response(refusal).body))
             self._put(None)
 
     async def keep_alive(self, filler: Callable[[], bytes]) -> None:
@@ -75,15 +75,16 @@ async def exchange(
     receive: Receive,
     send: Send,
     stopping: asyncio.Event,
+    framing: Framing = SSE,
 ) -> None:
     """Cancelling the work closes its connection to the engine, which makes that stop too."""
-    reply = Reply()
+    reply = Reply(framing)
 
     async def answer() -> None:
         try:
             await work(reply)
-        except Refusal as refusal:
-            reply.fail(refusal)
+        except Exception as error:
+            reply.fail(refusal_for(error))
 
     worker, sender = asyncio.create_task(answer()), asyncio.create_task(reply.deliver(send))
     gone, stop = asyncio.create_task(_until_gone(receive)), asyncio.create_task(stopping.wait())

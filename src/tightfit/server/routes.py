@@ -1,29 +1,86 @@
-"""Which of the engine's routes are passed through. Slot and file actions never are."""
+"""Every route that the gateway serves."""
 
-import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 
-from tightfit.server.apis import GENERATING
+from starlette.convertors import StringConvertor, register_url_convertor
+from starlette.requests import Request
+from starlette.responses import Response
 
-HEALTH = ("/health", "/v1/health")
-DESCRIPTIONS = ("/v1/models", "/models", "/props")
-ONE_MODEL = "/v1/models/"  # and its id, which may hold slashes
-TRANSCRIPTIONS = "/v1/audio/transcriptions"
-_API = {
-    "GET": set(DESCRIPTIONS),
-    "POST": {
-        *GENERATING,
-        *("/v1/chat/completions/input_tokens", "/v1/responses/input_tokens"),
-        *("/v1/messages/count_tokens", "/v1/chat/completions/control", TRANSCRIPTIONS),
-        *("/tokenize", "/detokenize", "/apply-template"),
-    },
-}
-# The engine serves these from a table compiled into it.
-_CHAT_PAGE = re.compile(r"/|(/\w[\w.-]*)+\.(html|js|css|json|webmanifest|svg|png|ico|woff2?)", re.A)
-
-
-def is_chat_page(method: str, path: str) -> bool:
-    return method == "GET" and _CHAT_PAGE.fullmatch(path) is not None
+from tightfit.server import listing, status
+from tightfit.server.apis.chat import ChatCall
+from tightfit.server.apis.framing import SSE, Framing
+from tightfit.server.apis.messages_answer import MessagesCall
+from tightfit.server.apis.raw import RawCall
+from tightfit.server.apis.responses_answer import ResponsesCall
+from tightfit.server.forward import forward, forward_unread
+from tightfit.server.gateway import Gateway, Visit
+from tightfit.server.generate import generate
+from tightfit.server.page import PAGE_FILES, page_response
+from tightfit.server.refusal import Refusal
 
 
-def is_passed_through(method: str, path: str) -> bool:
-    return path in _API.get(method, ()) or is_chat_page(method, path)
+@dataclass(frozen=True)
+class View:
+    """A route that answers at once, from what the gateway knows."""
+
+    method: str | None  # None for any
+    paths: str
+    handler: Callable[[Gateway, Request], Awaitable[Response]]
+    framing: Framing = SSE
+    public: bool = False  # it needs no key
+
+
+@dataclass(frozen=True)
+class Work:
+    """A route that takes a place in the queue, and may wait for a model."""
+
+    method: str
+    paths: str
+    handler: Callable[[Visit], Awaitable[None]]
+    framing: Framing = SSE
+    public: bool = False
+
+
+class _PageFile(StringConvertor):
+    """The engine serves these from a table compiled into it."""
+
+    regex = r"(?a:(?:\w[\w.-]*/)*\w[\w.-]*\.(?:html|js|css|json|webmanifest|svg|png|ico|woff2?))"
+
+
+register_url_convertor("page_file", _PageFile())
+
+
+async def _live_page(gateway: Gateway, request: Request) -> Response:
+    return page_response(request.scope["path"])
+
+
+async def _unknown(gateway: Gateway, request: Request) -> Response:
+    raise Refusal(404, f"tightfit does not serve {request.method} {request.scope['path']}.")
+
+
+ROUTES = (
+    # OpenAI
+    Work("POST", "/v1/chat/completions /chat/completions", partial(generate, ChatCall)),
+    Work("POST", "/v1/responses /responses", partial(generate, ResponsesCall)),
+    Work("POST", "/v1/completions", partial(generate, RawCall)),
+    Work("POST", "/v1/chat/completions/input_tokens /v1/responses/input_tokens", forward),
+    Work("POST", "/v1/audio/transcriptions", forward_unread),
+    View("GET", "/v1/models /models", listing.models),
+    View("GET", "/v1/models/{id:path}", listing.one_model),
+    # Anthropic
+    Work("POST", "/v1/messages", partial(generate, MessagesCall)),
+    Work("POST", "/v1/messages/count_tokens", forward),
+    # llama.cpp
+    Work("POST", "/completion /completions /infill", partial(generate, RawCall)),
+    Work("POST", "/tokenize /detokenize /apply-template /v1/chat/completions/control", forward),
+    View("GET", "/props", listing.props),
+    View("GET", "/health /v1/health", listing.health, public=True),
+    # tightfit
+    View("GET", "/tightfit/status", status.as_json),
+    View("GET", "/metrics", status.as_metrics),
+    View("GET", " ".join(PAGE_FILES), _live_page, public=True),
+    Work("GET", "/ /{file:page_file}", forward_unread, public=True),
+    View(None, "/{rest:path}", _unknown),
+)

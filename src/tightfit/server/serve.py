@@ -1,51 +1,73 @@
-"""Run the gateway and an engine together, until interrupted."""
+"""The main thread of a server. It prints and takes signals, while the gateway's thread works."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tightfit.conversations.store import Store
 from tightfit.errors import BadInput
-from tightfit.runtime.launch import Running
-from tightfit.runtime.loader import Loader
-from tightfit.server.access import Access, is_loopback
+from tightfit.server.access import is_loopback
+from tightfit.server.app import application
 from tightfit.server.gateway import Gateway
-from tightfit.server.listen import address_of, open_port, serving
-from tightfit.server.supervisor import Supervisor
+from tightfit.server.listen import Submit, address_of, open_port, serving
+from tightfit.server.runner import Runner
+
+_POLL_SECONDS = 0.05  # on Windows, Ctrl-C interrupts a sleep but no wait
 
 
 @dataclass(frozen=True)
-class Upkeep:
-    """What keeps a server going after its first engine has started."""
+class Server:
+    address: str
+    gateway: Gateway
+    _submit: Submit
+    _say: Callable[[str], None]
 
-    say: Callable[[str], None]
-    store: Store | None = None
-    idle_seconds: float | None = None
+    def start(self, runners: Sequence[Runner]) -> None:
+        self._wait_for(self._submit(self.gateway.scheduler.start(list(runners))))
+
+    def run(self) -> NoReturn:
+        while True:
+            self._print()
+            time.sleep(_POLL_SECONDS)
+
+    def stop(self) -> None:
+        scheduler = self.gateway.scheduler
+        try:
+            saving = self._submit(scheduler.stop())
+            if not wait([saving], timeout=1).done:
+                self._say("Saving the conversation. Press Ctrl-C again to leave without it.")
+            self._wait_for(saving)
+        finally:
+            for runner in scheduler.runners:
+                if runner.loader.last:
+                    runner.loader.last.engine.stop()
+
+    def _wait_for(self, future: Future[Any]) -> None:
+        while not wait([future], timeout=_POLL_SECONDS).done:
+            self._print()
+        self._print()
+        future.result()
+
+    def _print(self) -> None:
+        while unprinted := self.gateway.activity.unprinted:
+            self._say(unprinted.popleft())
 
 
-def serve(
-    host: str,
-    port: int,
-    access: Access,
-    open_model: Callable[[], Loader],
-    announce: Callable[[str, Running], None],
-    upkeep: Upkeep,
-) -> NoReturn:
-    """The port is opened first, so a busy one is reported before any download or load."""
-    if not (is_loopback(host) or access.keys or access.any_host):
+@contextmanager
+def listening(
+    host: str, port: int, gateway: Gateway, say: Callable[[str], None]
+) -> Iterator[Server]:
+    """Open the port, so that a busy one is reported before any download or load."""
+    if not (is_loopback(host) or gateway.access.keys or gateway.access.any_host):
         raise BadInput(
             f"Listening on {host!r} would let anyone on the network use the model. "
             "Add --api-key KEY, or --allow-anyone if that is what you want."
         )
-    gateway = Gateway(access, upkeep.store)
-    with open_port(host, port) as listener, serving(gateway, listener) as submit:
-        loader = open_model()
-        supervisor = Supervisor(
-            gateway,
-            submit,
-            lambda _: loader.start(loader.survey()),
-            upkeep.say,
-            upkeep.idle_seconds,
-        )
-        running = loader.start(loader.survey())
-        supervisor.run(running, lambda: announce(address_of(listener), running))
+    with open_port(host, port) as listener, serving(application(gateway), listener) as submit:
+        server = Server(address_of(listener), gateway, submit, say)
+        try:
+            yield server
+        finally:
+            server.stop()

@@ -1,46 +1,65 @@
-"""`/tightfit/status`."""
+"""`/tightfit/status` and `/metrics`."""
 
 import asyncio
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
 from tightfit.conversations.listing import store_json
-from tightfit.conversations.store import Store
+from tightfit.engine.api import Json
 from tightfit.plan.export import plan_json
-from tightfit.server.activity import Activity
-from tightfit.server.host import Host
-from tightfit.server.session import why_nothing_is_saved
+from tightfit.server import metrics
+from tightfit.server.gateway import Gateway
+from tightfit.server.runner import Runner, State
 
 _CONVERSATIONS_SHOWN = 50
 
 
-async def status(host: Host, activity: Activity, store: Store | None) -> dict[str, Any]:
-    saved = None
+async def as_json(gateway: Gateway, request: Request) -> Response:
+    return JSONResponse(await _status(gateway))
+
+
+async def as_metrics(gateway: Gateway, request: Request) -> Response:
+    text = gateway.activity.metrics.render(await _status(gateway))
+    return Response(text, headers={"content-type": metrics.CONTENT_TYPE})
+
+
+async def _status(gateway: Gateway) -> Json:
+    scheduler, activity, store, saved = gateway.scheduler, gateway.activity, gateway.store, None
     with suppress(OSError):  # which saving reports
         saved = await asyncio.to_thread(store_json, store, _CONVERSATIONS_SHOWN) if store else None
-    session, open_requests = host.session, list(reversed(activity.open.values()))
+    runner = scheduler.runners[0] if scheduler.is_started else None
+    open_requests = list(reversed(activity.open.values()))
     if saved:
-        given_up = session and session.keeper and session.keeper.saver.given_up
-        saved["stopped"] = given_up or (host.last and why_nothing_is_saved(host.last))
-    fields: dict[str, Any] = {
-        "state": host.state,
-        "problem": host.problem,
-        "restarts": host.restarts,
+        saved["stopped"] = runner and runner.why_nothing_is_saved
+    return {
+        "state": runner.state if runner else State.LOADING,
+        "problem": runner and runner.problem,
+        "restarts": sum(each.restarts for each in scheduler.runners),
         "waiting": sum(entry.state == "waiting" for entry in open_requests),
-        "prompt_speed_fallen": activity.cliff.fallen,
+        "prompt_speed_fallen": any(each.cliff.fallen for each in scheduler.runners),
         "warnings": [{"time": time, "message": text} for time, text in [*activity.warnings]],
         "requests": [entry.as_json() for entry in (*open_requests, *activity.ended)],
         "conversations": saved,
+        **(_engine_fields(runner) if runner else {}),
     }
-    if running := host.last:
-        job = session.engine.job if session else None
-        pager, kernels = (job.pager, job.kernels) if job else (None, None)
-        fields |= {
-            "model": {"name": running.alias, "path": str(running.model.path)},
-            "engine": {"name": running.survey.driver.name, "pid": session and session.engine.pid},
-            "plan": plan_json(running.plan),
-            "pager": asdict(pager) if pager else None,
-            "kernels": asdict(kernels) if kernels else None,
-        }
-    return fields
+
+
+def _engine_fields(runner: Runner) -> Json:
+    if not (running := runner.running):
+        return {}
+    is_up = runner.state is State.READY
+    job = running.engine.job if is_up else None
+    pager, kernels = (job.pager, job.kernels) if job else (None, None)
+    return {
+        "model": {"name": runner.name, "path": str(running.model.path)},
+        "engine": {
+            "name": running.survey.driver.name,
+            "pid": running.engine.pid if is_up else None,
+        },
+        "plan": plan_json(running.plan),
+        "pager": asdict(pager) if pager else None,
+        "kernels": asdict(kernels) if kernels else None,
+    }

@@ -13,6 +13,7 @@ class Call(ABC):
 
     def __init__(self, path: str, request: Json, streams: bool) -> None:
         self.path, self.request = path, request  # for the engine
+        self.model = model_of(request)
         self.streams = streams  # to the client
         self.timings: Json = {}
         self.reasoning_tokens: int | None = None
@@ -39,6 +40,10 @@ class Call(ABC):
             return
         if "prompt_n" in (timings := chunk.get("timings") or {}):
             self.timings = {"cache_n": 0, **timings}
+
+
+def model_of(request: Json) -> str | None:
+    return name if isinstance(name := request.get("model"), str) and name else None
 
 
 def encode(value: object) -> bytes:

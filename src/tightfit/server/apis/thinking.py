@@ -5,7 +5,7 @@ from typing import Any
 
 from tightfit.runtime.thinking import thinking_budget
 from tightfit.server.apis.call import Json
-from tightfit.server.responses import Refusal
+from tightfit.server.refusal import Refusal
 
 EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), -1)
@@ -20,7 +20,7 @@ def in_engine_terms(request: Json) -> Json:
     thinking, reasoning = _object(rest.pop("thinking", None)), _object(rest.pop("reasoning", None))
     arguments = dict(rest.get("chat_template_kwargs") or {})
     effort = _first(rest.pop("reasoning_effort", None) or None, reasoning.get("effort"))
-    if effort is not None and effort not in EFFORTS:
+    if effort is not None and str(effort) not in EFFORTS:
         raise Refusal(400, f"The reasoning effort must be one of {', '.join(EFFORTS)}.")
     budgets = [rest.pop(name, None) for name in _BUDGETS]
     budget = _first(*budgets, thinking.get("budget_tokens"), reasoning.get("max_tokens"))

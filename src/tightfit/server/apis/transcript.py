@@ -4,11 +4,32 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Required, TypedDict
 
 from tightfit.server.apis.call import Call, Json
 from tightfit.server.apis.thinking import in_engine_terms
-from tightfit.server.responses import Refusal
+from tightfit.server.apis.validation import check
+from tightfit.server.refusal import Refusal
+
+
+class _Named(TypedDict):
+    name: str
+
+
+class _Tool(TypedDict, total=False):
+    function: _Named
+
+
+class _Message(TypedDict, total=False):
+    role: Required[str]
+    content: str | list[Json] | None
+
+
+class _Chat(TypedDict, total=False):
+    messages: Required[list[_Message]]
+    tools: list[_Tool] | None
+    tool_choice: str | _Tool | None
+    chat_template_kwargs: Json | None
 
 
 @dataclass(eq=False)
@@ -54,9 +75,7 @@ class TranscribedCall(Call):
     is_chat = True
 
     def __init__(self, chat: Json) -> None:
-        messages = chat["messages"]
-        if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
-            raise Refusal(400, "`messages` must be a list of objects.")
+        check(chat, _Chat)
         streams = chat.get("stream") is True
         # Streams leave out some tokens' probabilities. Timings on every token count the reasoning.
         upstream = {"stream": streams or not chat.get("logprobs"), "timings_per_token": True}
@@ -107,7 +126,9 @@ def _with_named_tool(chat: Json) -> Json:
     if not isinstance(choice := chat.get("tool_choice"), dict) or "function" not in choice:
         return chat
     name = choice["function"]["name"]
-    tools = [tool for tool in chat.get("tools") or () if tool["function"]["name"] == name]
+    tools = [
+        tool for tool in chat.get("tools") or () if tool.get("function", {}).get("name") == name
+    ]
     if not tools:
         raise Refusal(400, f"`tool_choice` names {name!r}, which is not among the tools.")
     return chat | {"tools": tools, "tool_choice": "required"}

@@ -1,0 +1,53 @@
+"""The gateway as an ASGI application: what happens around every route's handler."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tightfit.server.gateway import Gateway, Visit
+from tightfit.server.refusal import Refusal
+from tightfit.server.reply import Reply, exchange
+from tightfit.server.routes import ROUTES, View, Work
+
+
+def application(gateway: Gateway) -> ASGIApp:
+    routes = [
+        Route(path, _Endpoint(gateway, each), methods=[each.method] if each.method else None)
+        for each in ROUTES
+        for path in each.paths.split()
+    ]
+    return Router(routes, redirect_slashes=False)
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    gateway: Gateway
+    route: View | Work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, route = Request(scope, receive), self.route
+        try:
+            self.gateway.access.check(request, route.public)
+            if isinstance(route, Work):
+                return await self._work(route, request, send)
+            response = await route.handler(self.gateway, request)
+        except Refusal as refusal:
+            response = route.framing.error_response(refusal)
+        except ClientDisconnect:
+            return None
+        return await response(scope, receive, send)
+
+    async def _work(self, route: Work, request: Request, send: Send) -> None:
+        gateway, scheduler = self.gateway, self.gateway.scheduler
+        scheduler.require_open()
+        slots = sum(each.settings.slots for each in scheduler.runners if each.is_loaded)
+        admitted = gateway.admission.body_of(request, slots)
+        async with admitted if request.method == "POST" else nullcontext(b"") as body:
+
+            async def work(reply: Reply) -> None:
+                await route.handler(Visit(gateway, request, body, reply))
+
+            await exchange(work, request.receive, send, scheduler.stopping, route.framing)
