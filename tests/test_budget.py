@@ -9,10 +9,20 @@ import pytest
 
 from support.command import serving, tightfit
 from tightfit.model.model import load_model
+from tightfit.plan.calibration import Calibration, load_key
+from tightfit.plan.plan import Tier
 from tightfit.runtime.launch import launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
+from tightfit.settings import Goal, Settings
 from tightfit.units import MiB
+
+
+def test_a_buffer_that_the_log_lacks_keeps_its_estimate():
+    estimate, key = Tier(0, kv=3000 * MiB, compute=100 * MiB), load_key(Settings())
+    learnt = Calibration().with_load(Settings(), {"RAM": estimate}, {"RAM": {"compute": 90 * MiB}})
+    stored_earlier = Calibration({key: {"RAM": {"kv": 0, "compute": 90 * MiB}}})
+    for each in (learnt, stored_earlier):
+        assert each.correct(estimate, "RAM", key) == Tier(0, kv=3000 * MiB, compute=90 * MiB)
 
 
 def logged(log, buffer):

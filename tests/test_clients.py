@@ -1,7 +1,6 @@
 """The official clients against Granite. They validate every answer strictly."""
 
 import json
-from pathlib import Path
 
 import anthropic
 import openai
@@ -9,8 +8,8 @@ import pydantic
 import pytest
 
 from support.command import serving, tightfit
+from support.talk import TOOL_TEMPLATE
 
-TEMPLATE = Path(__file__).parents[1] / "examples/templates/granite-tools.jinja"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris? Use the tool."}]
 FORECAST = "Snow, 17 degrees below zero."
@@ -31,7 +30,7 @@ class Capital(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def server(granite):
     with serving(
-        granite, "--context", "2k", "--temp", "0", "-n", "80", "--chat-template-file", TEMPLATE
+        granite, "--context", "2k", "--temp", "0", "-n", "80", "--chat-template-file", TOOL_TEMPLATE
     ) as up:
         yield up
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import random
 import stat
 import sys
 
@@ -10,7 +9,16 @@ import pytest
 
 from support import models
 from support.command import eventually, serving, tightfit
-from support.talk import FROM_DISK, Talk, kill_everything, once_saved, saved, warnings, words
+from support.talk import (
+    FROM_DISK,
+    Talk,
+    bitmap,
+    kill_everything,
+    once_saved,
+    saved,
+    warnings,
+    words,
+)
 from tightfit.server.apis.messages_answer import MessagesCall
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -94,8 +102,7 @@ def test_new_conversations_share_a_long_system_prompt_on_a_model_that_cannot_rew
 
 
 def showing(seed):
-    pixels = b"P6 16 16 255 " + random.Random(seed).randbytes(16 * 16 * 3)
-    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(pixels).decode()}"
+    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(bitmap(seed)).decode()}"
     return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
 
 

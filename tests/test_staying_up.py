@@ -4,6 +4,7 @@ import asyncio
 import json
 import operator
 import random
+import re
 import shutil
 import signal
 import socket
@@ -15,18 +16,27 @@ from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import httpx2
+import psutil
 import pytest
 
 from support.command import eventually, has_ended, serving
 from support.talk import FROM_DISK, Talk, once_saved, warnings, words
 from tightfit.conversations.prompt import Prompt
-from tightfit.conversations.slots import Slots, Unsaved
+from tightfit.conversations.saver import Saver
+from tightfit.conversations.slots import Claim, Slots, Unsaved
+from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import as_tokens
+from tightfit.engine.client import EngineClient, EngineLost
+from tightfit.engine.command import Command
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import Engine
+from tightfit.model.model import load_model
 from tightfit.plan.plan import Budget, Plan, Tier
+from tightfit.runtime.loader import Loader
 from tightfit.runtime.recovery import after_running_out
+from tightfit.runtime.survey import Setup
 from tightfit.server import limits, reply
+from tightfit.server.activity import Activity
 from tightfit.server.apis.responses_answer import ResponsesCall
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.refusal import Refusal
@@ -174,6 +184,100 @@ def test_an_idle_model_is_unloaded_and_comes_back_with_its_conversation(tiny):
         assert server.status()["restarts"] == 0
 
 
+def test_the_chat_page_outlasts_its_engine_and_loads_none(tiny):
+    with serving(tiny, "--context", "1k", "--idle-unload", "1s", "--api-key", "k") as server:
+        engine = psutil.Process(eventually(server.process.children)[0].pid)
+        eventually(lambda: has_ended(engine))
+        page = server.http.get("/")
+        script = re.search(r'href="\./(\S+\.js)"', page.text)[1]
+        for path in (f"/{script}", "/favicon.ico"):
+            assert server.http.get(path).status_code == 200
+        assert (
+            server.http.get("/", headers={"if-none-match": page.headers["etag"]}).status_code == 304
+        )
+        assert "<html" in server.http.get("/", headers={"accept-encoding": "identity"}).text
+        assert server.http.get("/other.js").status_code == 503
+        assert server.process.children() == []
+
+
+CRASHING_ENGINE = """
+import http.server, os, sys
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+    def do_POST(self):
+        os._exit(3)
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.tokenize("a"),
+        lambda client: client.apply_template({}),
+        lambda client: client.prefill([1], 0),
+        lambda client: client.forward("POST", httpx2.URL("/detokenize"), b"{}", ()),
+    ],
+)
+def test_only_what_never_reached_an_engine_is_replayed(call):
+    async def replayable():
+        client = EngineClient(engine, Plan(SimpleNamespace(), Settings(), Budget(Tier(0))))
+        for _ in range(2):
+            with pytest.raises(EngineLost, match="ended with status 3") as lost:
+                await call(client)
+            yield lost.value.replayable
+
+    async def both():
+        return [each async for each in replayable()]
+
+    with Engine() as engine:
+        engine.start(Command([sys.executable, "-c", CRASHING_ENGINE, str(engine.port)]))
+        assert asyncio.run(both()) == [False, True]
+
+
+def test_idle_saves_go_on_after_an_odd_reply(tmp_path):
+    async def write(*_):
+        raise KeyError("n_written")
+
+    async def warnings_after_two_turns():
+        said, slots = [], Slots(1)
+        transfer = SimpleNamespace(store=Store(tmp_path), size_of=int, write=write)
+        saving = asyncio.create_task(Saver(transfer, said.append).save_idle_slots(slots))
+        for turn in (1, 2):
+            slots.all[0].held = Unsaved(Prompt(), 100, 100, 1)
+            while len(said) < turn and not saving.done():
+                await asyncio.sleep(0.05)
+        return said
+
+    assert ["n_written" in each for each in asyncio.run(warnings_after_two_turns())] == [True] * 2
+
+
+def test_a_shortage_shrinks_only_the_next_engine(tiny):
+    def start(after=None):
+        running = loader.start(loader.survey())
+        if after:
+            running.engine.abort(EngineFailure(after, ""))
+        running.engine.stop()
+        return running.plan.budget.ram.capacity
+
+    loader = Loader(load_model(tiny), Goal(ram=2**30), Setup("embedded"))
+    usual = start(after="out-of-ram")
+    assert start(after="killed") < usual == start()
+
+
+def test_a_bug_of_ours_is_a_failure_and_not_a_cancellation():
+    activity = Activity()
+    with pytest.raises(KeyError), activity.request("/completion", "m", "") as entry:
+        raise KeyError("a prompt's text")
+    assert (entry.state, "KeyError in" in entry.error, "text" in entry.error) == (
+        "failed",
+        True,
+        False,
+    )
+
+
 def test_a_long_prompt_keeps_its_stream_alive_and_shows_its_progress(tiny):
     request = {"messages": [{"role": "user", "content": words(1, 30_000)}], "stream": True}
     with serving(tiny, "--context", "32k", "-b", "512") as server, ThreadPoolExecutor() as pool:
@@ -221,6 +325,36 @@ def test_a_next_turn_waits_for_its_slot_to_be_saved_but_not_for_another_request(
         assert slots.best_for(tokens[1:], [other]) == [other]
     with slots.holding([own]):
         assert slots.best_for(tokens, [other]) == [other]
+
+
+def test_a_request_that_waits_for_one_slot_lets_the_others_pass():
+    async def order():
+        slots, served = Slots(3), []
+
+        async def request(name, claim):
+            async with slots.take(claim):
+                served.append(name)
+
+        async with slots.take(Claim(slot=0)):
+            claims = {"own": Claim(slot=0), "any": Claim(), "all": Claim(every=True)}
+            claims |= {"behind all": Claim()}
+            tasks = [asyncio.create_task(request(*each)) for each in claims.items()]
+            await asyncio.sleep(0.01)
+            assert served == ["any"]
+        await asyncio.gather(*tasks)
+        return served
+
+    assert asyncio.run(order()) == ["any", "own", "all", "behind all"]
+
+
+def test_a_save_does_not_make_a_conversation_recent():
+    slots = Slots(2)
+    older, newer = slots.all
+    older.held = newer.held = Unsaved(Prompt(tokens=as_tokens(range(100))), 100, 100, 1)
+    older.idle_since, newer.idle_since = 1, 2
+    with slots.holding([older], briefly=True):
+        pass
+    assert slots.best_for(as_tokens([7]), slots.all) == [older]
 
 
 @pytest.mark.parametrize(("code", "share"), [("out-of-ram", 0.9), ("killed", None)])

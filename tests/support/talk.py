@@ -3,11 +3,17 @@
 import random
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from support.command import eventually
 
 # Without the engine's own cache in RAM, whatever is reused came from a slot or from disk.
 FROM_DISK = ("-cram", "0", "--context", "8k")
+TOOL_TEMPLATE = Path(__file__).parents[2] / "examples/templates/granite-tools.jinja"
+
+
+def bitmap(seed):
+    return b"P6 16 16 255 " + random.Random(seed).randbytes(16 * 16 * 3)
 
 
 def words(seed, characters):

@@ -92,7 +92,7 @@ def serve(
             model, request.goal, request.setup, listener, request.uses_profile, alias, store
         )
         offer_better_engine(loader)
-        server.start([Runner(loader, gateway.activity, idle_unload)])
+        server.start([Runner(loader, gateway.activity, gateway.chat_page, idle_unload)])
         address = server.address
         say(f"Serving on {address} (for OpenAI clients: {address}/v1; live: {address}/tightfit)")
         if as_json and loader.last:

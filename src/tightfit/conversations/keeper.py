@@ -122,7 +122,7 @@ class Keeper:
             accepted = await self._transfer.read(slot.id, conversation)
         except EngineLost as lost:
             # Else each replay would end another engine.
-            if lost.failure and lost.failure.code == "engine-aborted":
+            if lost.failure and lost.failure.code in ("engine-aborted", "unknown"):
                 await self._drop(saved, "made the engine abort")
             raise
         if accepted:

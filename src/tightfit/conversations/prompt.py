@@ -23,12 +23,13 @@ class Prompt:
     chat: dict[str, Any] | None = None  # the request that the tokens came from
 
 
-async def chat_prompt(engine: EngineClient, request: dict[str, Any]) -> Prompt:
+async def chat_prompt(engine: EngineClient, request: dict[str, Any], always: bool) -> Prompt:
+    """A short prompt is tokenised only with `always`."""
     messages = [_without_media(message) for message in request["messages"]]
     has_media = messages != request["messages"]
     chat = request | {"messages": messages}
     is_short = not request.get("tools") and sum(len(_text(m)) for m in messages) < FEWEST_TOKENS
-    tokens = None if is_short else await _chat_tokens(engine, chat)
+    tokens = None if is_short and not always else await _chat_tokens(engine, chat)
     return Prompt(title_of(request), tokens, has_media, _wants_cache(request), chat)
 
 
@@ -41,7 +42,7 @@ async def rough_length(engine: EngineClient, request: dict[str, Any]) -> int:
     return 0
 
 
-async def raw_prompt(engine: EngineClient, request: dict[str, Any]) -> Prompt:
+async def raw_prompt(engine: EngineClient, request: dict[str, Any], always: bool) -> Prompt:
     prompt, tokens = request.get("prompt"), None
     if not is_one_text(prompt):
         return Prompt(title_of(request), keep=False)
@@ -49,7 +50,7 @@ async def raw_prompt(engine: EngineClient, request: dict[str, Any]) -> Prompt:
     if isinstance(prompt, list) and all(type(each) is int for each in prompt):
         with suppress(OverflowError):
             tokens = as_tokens(prompt)
-    elif isinstance(prompt, list) or len(prompt) >= FEWEST_TOKENS:
+    elif always or isinstance(prompt, list) or len(prompt) >= FEWEST_TOKENS:
         with suppress(EngineRefusal):
             tokens = as_tokens(await engine.tokenize(prompt))
     return Prompt(title_of(request), tokens, keep=_wants_cache(request))

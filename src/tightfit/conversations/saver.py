@@ -44,7 +44,7 @@ class Saver:
             await self.save(slot)
 
     async def save_idle_slots(self, slots: Slots) -> None:
-        """Until cancelled."""
+        """Save each slot soon after its turn, until cancelled."""
         while True:
             await asyncio.sleep(_IDLE_SECONDS / 3)
             for slot in slots.all:
@@ -87,6 +87,10 @@ class Saver:
             self.give_up("This engine writes its states in a format that tightfit does not know")
         except OSError as error:
             self._warn(self._store.explain(error))
+        except EngineLost:
+            raise
+        except Exception as error:  # it must end neither the idle saves nor another's request
+            self._warn(_unexpected(error))
         finally:
             if partial:
                 files.discard(partial)
@@ -98,7 +102,13 @@ class Saver:
                 filing.result()
             except OSError as error:
                 self._warn(self._store.explain(error))
+            except Exception as error:
+                self._warn(_unexpected(error))
 
         filing = asyncio.wrap_future(self._filer.submit(self._transfer.file, saved, partial))
         self.filings[filing] = saved
         filing.add_done_callback(filed)
+
+
+def _unexpected(error: Exception) -> str:
+    return f"A conversation was not saved, because of {error!r:.200}. Please report this."

@@ -57,43 +57,50 @@ class Claim:
     tokens: Tokens | None = None  # by which the best slot is chosen
     slot: int | None = None  # or else that one
     every: bool = False  # or else all of them
+    share: float = 0  # the most that it may fill of a context that the slots share
 
 
 class Slots:
     def __init__(self, count: int) -> None:
         self.all = [Slot(id) for id in range(count)]
-        self._line = asyncio.Lock()  # first come, first served
-        self._freed = asyncio.Event()
+        self._line: list[Claim] = []
+        self._granted: set[Claim] = set()
+        self._changed = asyncio.Event()
 
     @asynccontextmanager
     async def take(self, claim: Claim) -> AsyncIterator[list[Slot]]:
-        async with self._line:
-            while not (chosen := self._choose(claim)):
-                self._freed.clear()
-                await self._freed.wait()
+        self._line.append(claim)
+        try:
+            while not (chosen := self._grant(claim)):
+                await self._changed.wait()
+        finally:
+            self._line.remove(claim)
+            self._wake()
+        self._granted.add(claim)
         with self.holding(chosen):
-            yield chosen
+            try:
+                yield chosen
+            finally:
+                self._granted.remove(claim)
 
     @contextmanager
     def holding(self, slots: list[Slot], briefly: bool = False) -> Iterator[None]:
+        """A brief hold is for a save, which does not count as a use."""
         for slot in slots:
             slot.busy, slot.soon_free = True, briefly
         try:
             yield
         finally:
             for slot in slots:
-                slot.busy, slot.idle_since = False, time.monotonic()
-            self._freed.set()
-
-    def _choose(self, claim: Claim) -> list[Slot]:
-        free = [slot for slot in self.all if not slot.busy]
-        if claim.every:
-            return free if len(free) == len(self.all) else []
-        if claim.slot is not None:
-            return [slot for slot in free if slot.id == claim.slot]
-        return self.best_for(claim.tokens, free)
+                slot.busy = False
+                slot.idle_since = slot.idle_since if briefly else time.monotonic()
+            self._wake()
 
     def best_for(self, tokens: Tokens | None, free: list[Slot]) -> list[Slot]:
+        """Return the best of the free slots, or none if a better one is only being saved."""
+        return [slot for slot in self._best(tokens, free) if not slot.busy]
+
+    def _best(self, tokens: Tokens | None, free: list[Slot]) -> list[Slot]:
         """The conversation's own slot, else an empty one, else the one idle for longest."""
 
         def merit(slot: Slot) -> tuple[int, bool, bool, float]:
@@ -101,5 +108,24 @@ class Slots:
             return own, not slot.busy, slot.held is None, -slot.idle_since
 
         candidates = [*free, *(slot for slot in self.all if slot.busy and slot.soon_free)]
-        best = max(candidates, key=merit, default=None)
-        return [best] if best and not best.busy else []
+        return [max(candidates, key=merit)] if candidates else []
+
+    def _grant(self, claim: Claim) -> list[Slot]:
+        """First come, first served. Only a claim that waits for one busy slot is passed."""
+        if not (free := [slot for slot in self.all if not slot.busy]):
+            return []
+        for earlier in self._line[: self._line.index(claim)]:
+            if earlier.every or not all(slot.busy for slot in self._wanted(earlier, free)):
+                return []
+        has_room = not self._granted or sum(c.share for c in (claim, *self._granted)) <= 1
+        wanted = self._wanted(claim, free)
+        return wanted if has_room and not any(slot.busy for slot in wanted) else []
+
+    def _wanted(self, claim: Claim, free: list[Slot]) -> list[Slot]:
+        if claim.every:
+            return self.all
+        return self._best(claim.tokens, free) if claim.slot is None else [self.all[claim.slot]]
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()

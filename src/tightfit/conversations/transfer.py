@@ -59,6 +59,8 @@ class Transfer:
         # The engine does not notice a write that fails as it closes the file.
         if size != partial.stat().st_size:
             raise OSError(None, "the engine could not write its state")
+        if self.engine.process.files.changed():  # the state may be that of other weights
+            return None
         room = 0 if self.rewinds else 2 * checkpoint_room(self._shape, self.settings) + MiB
         contents = await asyncio.to_thread(read_contents, partial, count, room)
         state = State(self._origin, size, "", None if self.rewinds else contents.checkpoints)

@@ -1,6 +1,7 @@
 """How a running engine is spoken to and understood. tightfit's own terms are llama.cpp's."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,17 @@ from tightfit.engine.failures import EngineFailure, diagnose
 from tightfit.engine.ninfer.request_log import RequestLog
 
 Json = dict[str, Any]
+_OWN_FAULT = re.compile(
+    r"^(Compute error|Invalid input batch|Context size has been exceeded|Unable to|unknown error"
+    r"|Failed to parse input|The model produced|Invalid diff|Unexpected empty grammar stack"
+    r"|failed to (process|decode|encode|get|eval|remove|launch)|vk::|std::)"
+    r"|decode\(\) failed|alloc|out of memory|Device ?Lost"
+)
+_ROUTES_WITHOUT_V1 = (
+    "/chat/completions/input_tokens",
+    "/responses/input_tokens",
+    "/audio/transcriptions",
+)
 
 
 def chunks_of(response: httpx2.Response) -> Iterator[Json]:
@@ -43,7 +55,7 @@ class Api:
 
     def route(self, path: str) -> str | None:
         """What the engine has for one of llama.cpp's routes."""
-        return path
+        return f"/v1{path}" if path in _ROUTES_WITHOUT_V1 else path
 
     def exchange(self, request: Json) -> Exchange:
         return Exchange(request)
@@ -51,6 +63,13 @@ class Api:
     def addressed(self, request: Json) -> Json | None:
         """The request with the `model` that the engine insists on; None if it takes any."""
         return None
+
+    def blames_request(self, message: str) -> bool:
+        """Whether a 500 that came instead of an answer should have been a 400.
+
+        llama.cpp answers 500 to most of what it cannot read, and has few faults of its own.
+        """
+        return not _OWN_FAULT.search(message)
 
     def explain(self, message: str) -> str:
         """A request's error, with the way out where there is one to add."""

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 import httpx2
@@ -11,16 +11,24 @@ import httpx2
 from tightfit.engine.api import Json
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import Engine
+from tightfit.engine.vitals import Vitals
+from tightfit.engine.watchdog import FOR_A_SLOT, Patience, Watchdog, Work
+from tightfit.plan.plan import Plan
 
+_TICK_SECONDS = 1
+_FROM_OUTSIDE = ("killed", "hung", "model-file-changed")
 Headers = Sequence[tuple[bytes, bytes]]
 
 
 class EngineRefusal(Exception):
-    """The engine answered with an error. Its message may quote the request."""
+    """The engine answered with an error. Its message may quote the request; its cause does not."""
 
-    def __init__(self, status: int, message: str, details: Json | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, details: Json | None = None, cause: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status, self.message, self.details = status, message, details or {}
+        self.cause = cause or message
 
 
 class EngineLost(Exception):
@@ -46,8 +54,18 @@ class SavedSlot(NamedTuple):
 class EngineClient:
     """Its calls raise EngineRefusal and EngineLost. Cancelling one makes the engine drop it."""
 
-    def __init__(self, process: Engine) -> None:
+    def __init__(self, process: Engine, plan: Plan) -> None:
         self.process, self._http = process, process.async_client()
+        self.watchdog = Watchdog(plan.settings, any(tier.used for tier in plan.budget.gpus))
+        self._context, self._generating = plan.settings.context, 0
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._watching = asyncio.create_task(self._watch())
+
+    def abort(self, verdict: EngineFailure) -> None:
+        """End the engine and fail its calls, even if it is stuck where it cannot die."""
+        self.process.abort(verdict)
+        while self._deadlines:
+            self._deadlines.pop().reschedule(0)
 
     def has(self, route: str) -> bool:
         return self.process.api.route(route) is not None
@@ -56,7 +74,7 @@ class EngineClient:
         """Return `/props` or `/v1/models`, or nothing if the engine lacks it."""
         if not self.has(route):
             return {}
-        async with self._call("GET", route, replayable=True) as response:
+        async with self._call("GET", route, replayable=True) as (response, _):
             return dict(json.loads(await response.aread()))
 
     async def apply_template(self, chat: Json) -> str:
@@ -71,26 +89,34 @@ class EngineClient:
         question = {"model": "any", "messages": [{"role": "user", "content": text}]}
         return int((await self._post("/v1/messages/count_tokens", question))["input_tokens"])
 
-    async def generate(self, route: str, request: Json, slot: int | None) -> AsyncGenerator[Any]:
-        """Yield a stream's chunks, or else the whole answer. With no slot, the engine chooses."""
+    async def generate(
+        self, route: str, request: Json, slot: int | None, length: int
+    ) -> AsyncGenerator[Any]:
+        """Yield a stream's chunks, or else the whole answer.
+
+        With no slot, the engine chooses. `length` is the prompt's, or 0 if that is not known.
+        """
         request = request if slot is None else request | {"id_slot": slot}
         exchange, failures = self.process.api.exchange(request), self.process.failures
-        async with self._call("POST", route, json=exchange.request) as response:
-            if "event-stream" not in response.headers.get("content-type", ""):
-                yield json.loads(await response.aread())
-                return
-            async for event in httpx2.EventSource(response, max_event_size=None):
-                if not event.data.startswith("{"):
-                    continue
-                if "error" in (chunk := json.loads(event.data)):
-                    raise self._refusal(500, event.data.encode(), failures)
-                for ready in exchange.take(chunk):
+        watchdog, length, last = self.watchdog, length or self._context, {}
+        streams = exchange.request.get("stream") is True
+        patience = watchdog.for_a_prompt(length) if streams else watchdog.for_a_whole_answer(length)
+        async with self._computing(route, exchange.request, patience) as (response, work):
+            async for last in self._chunks(response, failures):
+                self._check_files()
+                chunks = exchange.take(last)
+                if chunks and slot is not None and "prompt_progress" not in last:
+                    work.patience = watchdog.for_a_token(length)
+                watchdog.note_progress()
+                for ready in chunks:
                     yield ready
+        if isinstance(last, dict) and "prompt_n" in last.get("timings", ()):
+            watchdog.note_timings(last["timings"])
         for ready in await asyncio.to_thread(exchange.finish) if exchange.held else ():
             yield ready
 
     async def prefill(self, tokens: list[int], slot: int) -> None:
-        await self._post("/completion", {"prompt": tokens, "n_predict": 0, "id_slot": slot})
+        await self._compute("/completion", {"prompt": tokens, "n_predict": 0, "id_slot": slot})
 
     async def save_slot(self, slot: int, filename: str) -> SavedSlot:
         answer = await self._act_on_slot(slot, "save", filename)
@@ -103,42 +129,131 @@ class EngineClient:
 
     async def forward(self, method: str, url: httpx2.URL, body: bytes, headers: Headers) -> Answer:
         """Pass on a request that needs no translation."""
-        async with self._call(method, url, content=body, headers=headers) as response:
+        # A form with audio is answered in full, and anything else at once.
+        is_form = url.path.endswith("/transcriptions")
+        patience = self.watchdog.for_a_whole_answer(self._context) if is_form else None
+        options: Json = {"content": body, "headers": headers}
+        async with self._call(method, url, False, patience, **options) as (response, _):
             whole = b"".join([chunk async for chunk in response.aiter_raw()])
         return Answer(response.status_code, response.headers.raw, whole)
 
     async def _act_on_slot(self, slot: int, action: str, filename: str | None = None) -> Any:
         # These hold nothing of the request that they make room for, so it may be tried again.
-        return await self._post(f"/slots/{slot}?action={action}", {"filename": filename}, True)
+        route, request = f"/slots/{slot}?action={action}", {"filename": filename}
+        async with self._call("POST", route, True, FOR_A_SLOT, json=request) as (response, _):
+            answer = json.loads(await response.aread())
+        self.watchdog.note_progress()
+        return answer
 
-    async def _post(self, route: str, request: Json, replayable: bool = False) -> Any:
-        async with self._call("POST", route, replayable, json=request) as response:
+    async def _post(self, route: str, request: Json) -> Any:
+        async with self._call("POST", route, json=request) as (response, _):
             return json.loads(await response.aread())
+
+    async def _compute(self, route: str, request: Json) -> Any:
+        patience = self.watchdog.for_a_prompt(self._context)
+        async with self._computing(route, request, patience) as (response, _):
+            answer = json.loads(await response.aread())
+        self.watchdog.note_progress()
+        self._check_files()
+        return answer
+
+    async def _chunks(self, response: httpx2.Response, failures: int) -> AsyncIterator[Any]:
+        if "event-stream" not in response.headers.get("content-type", ""):
+            yield json.loads(await response.aread())
+            return
+        async for event in httpx2.EventSource(response, max_event_size=None):
+            if event.data.startswith("{"):
+                if "error" in (chunk := json.loads(event.data)):
+                    raise self._refusal(500, event.data.encode(), failures, midway=True)
+                yield chunk
+
+    @asynccontextmanager
+    async def _computing(
+        self, route: str, request: Json, patience: Patience
+    ) -> AsyncIterator[tuple[httpx2.Response, Work]]:
+        self._generating += 1
+        try:
+            async with self._call("POST", route, False, patience, json=request) as call:
+                yield call
+        finally:
+            self._generating -= 1
 
     @asynccontextmanager
     async def _call(
-        self, method: str, url: str | httpx2.URL, replayable: bool = False, **options: Any
-    ) -> AsyncIterator[httpx2.Response]:
-        """A request that has reached an engine may be what ended it, and is not replayed."""
-        failures = self.process.failures
+        self,
+        method: str,
+        url: str | httpx2.URL,
+        replayable: bool = False,
+        patience: Patience | None = None,
+        **options: Any,
+    ) -> AsyncIterator[tuple[httpx2.Response, Work]]:
+        """A request that has reached an engine may be what ended it, and is not replayed.
+
+        The exception is one that was only being read when an engine with other work was ended.
+        """
+        failures, is_bystander = self.process.failures, not patience and self._generating > 0
         if not self.process.alive:  # and its port may be another program's by now
-            raise await self._lost(replayable=True)
+            raise EngineLost(await self._failure(), replayable=True)
         try:
-            async with self._http.stream(method, url, **options) as response:
-                if response.is_error:
-                    raise self._refusal(response.status_code, await response.aread(), failures)
-                yield response
-        except httpx2.TransportError as error:
-            raise await self._lost(replayable or isinstance(error, httpx2.ConnectError)) from error
+            with self.watchdog.expecting(patience) as work:
+                async with self._deadline(), self._http.stream(method, url, **options) as response:
+                    if response.is_error:
+                        raise self._refusal(response.status_code, await response.aread(), failures)
+                    yield response, work
+        except (httpx2.TransportError, TimeoutError) as error:
+            failure = await self._failure()
+            replayable |= isinstance(error, httpx2.ConnectError)
+            replayable |= is_bystander and failure is not None and failure.code in _FROM_OUTSIDE
+            raise EngineLost(failure, replayable) from error
 
-    async def _lost(self, replayable: bool) -> EngineLost:
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        async with asyncio.timeout(None) as deadline:
+            self._deadlines.add(deadline)
+            try:
+                yield
+            finally:
+                self._deadlines.discard(deadline)
+
+    async def _failure(self) -> EngineFailure | None:
         failure = await asyncio.to_thread(self.process.failure)
-        return EngineLost(None if self.process.alive else failure, replayable)
+        return None if self.process.alive else failure
 
-    def _refusal(self, status: int, body: bytes, failures_before: int) -> EngineRefusal:
-        with suppress(ValueError, KeyError, TypeError, AttributeError):
+    async def _watch(self) -> None:
+        process, watchdog, vitals, done = self.process, self.watchdog, Vitals(self.process.pid), 0
+        while process.alive:
+            await asyncio.sleep(_TICK_SECONDS)
+            before, done = done, process.log.batches + (process.job.work_done if process.job else 0)
+            if done != before:
+                watchdog.note_progress()
+            elapsed = vitals.tick(progressed=not watchdog.is_waiting)
+            if verdict := watchdog.tick(elapsed, vitals.still_seconds):
+                self.abort(verdict)
+
+    def _check_files(self) -> None:
+        if path := self.process.files.changed():
+            raise EngineRefusal(
+                500,
+                f"{path} was changed while the engine read it, so the answer could be wrong. Send "
+                "the request again once the file is whole.",
+            )
+
+    def _refusal(
+        self, status: int, body: bytes, failures_before: int, midway: bool = False
+    ) -> EngineRefusal:
+        try:
             error = json.loads(body)["error"]
-            code = error.get("code")  # llama.cpp's is a status, and NInfer's a name
-            message = self.process.explain(error["message"], failures_before)
-            return EngineRefusal(code if type(code) is int else status, message, error)
-        return EngineRefusal(status, f"The engine answered with status {status}.")
+            said, code = str(error["message"]), error.get("code")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return EngineRefusal(status, f"The engine answered with status {status}.")
+        status = code if type(code) is int else status  # llama.cpp's is a status, NInfer's a name
+        if status == 500 and not midway and self.process.api.blames_request(said):
+            status, error = 400, error | {"code": 400, "type": "invalid_request_error"}
+        message = self.process.explain(said, failures_before)
+        if said.startswith("Compute error") or error.get("type") == "exceed_context_size_error":
+            cause = message
+        elif "Jinja" in said:
+            cause = "The model's chat template refused it."
+        else:
+            cause = f"The engine {'refused it' if status < 500 else 'failed'}. Its answer says why."
+        return EngineRefusal(status, message, error, cause)

@@ -10,8 +10,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+
+_DYING_SECONDS = 60
 
 
 @contextmanager
@@ -50,8 +52,13 @@ def spawn_tied(command: list[str], cleanup: ExitStack, **options: Any) -> subpro
 
 def _reap_at_exit(child: subprocess.Popen[bytes], cleanup: ExitStack) -> None:
     # Killed outright: the engine has nothing to save, and can hang when asked to stop.
-    cleanup.callback(child.wait)
+    cleanup.callback(_reap, child)
     cleanup.callback(child.kill)
+
+
+def _reap(child: subprocess.Popen[bytes]) -> None:
+    with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot die
+        child.wait(_DYING_SECONDS)
 
 
 def spawn_with_watchdog(

@@ -21,6 +21,7 @@ class Log:
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=_LINES)
         self._has_stamps = self._in_quotation = False
+        self.count = self.batches = 0  # of lines, and of a prompt's batches begun
         self.positions: dict[int, int] = {}  # by slot: how much of its prompt has been read
 
     def __iter__(self) -> Iterator[str]:
@@ -28,6 +29,7 @@ class Log:
 
     def add(self, line: str) -> str | None:
         """What was kept of it."""
+        self.count += 1
         stamped = _STAMPED.match(line) is not None
         self._has_stamps |= stamped
         if self._in_quotation and not (stamped or _FATAL.match(line)):
@@ -39,5 +41,6 @@ class Log:
             line = f"{line[: quoting.end()]} [left out]"
         elif position := _POSITION.search(line):
             self.positions[int(position[1])] = int(position[2])
+            self.batches += 1
         self._lines.append(line)
         return line

@@ -5,8 +5,9 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import IO, Self
 
 import httpx2
@@ -18,10 +19,13 @@ from tightfit.engine.failures import EngineFailure
 from tightfit.engine.lifeline import spawn_tied
 from tightfit.engine.log import Log
 from tightfit.engine.ninfer.request_log import RequestLog
+from tightfit.engine.vitals import Vitals
+from tightfit.model.watch import FileWatch
 from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
 
 _POLL_SECONDS = 0.02
+STILL_SECONDS_AT_START = 120
 _OUT_OF_MEMORY = "std::bad_alloc"
 
 
@@ -34,7 +38,8 @@ class Engine:
         self.log = Log()
         self.stopped = False
         self._echo = echo
-        self._killed_by_us = False
+        self.files = FileWatch()
+        self._verdict: EngineFailure | None = None  # why we ended it
         self._cleanup, self._stopping = ExitStack(), threading.Lock()
         self.request_log: RequestLog | None = self.api.request_log
         if self.request_log:
@@ -60,7 +65,7 @@ class Engine:
 
     @property
     def alive(self) -> bool:
-        return self._child.poll() is None
+        return self._verdict is None and self._child.poll() is None
 
     def client(self) -> httpx2.Client:
         """Without a time limit, since a long prompt takes many minutes; and past any proxy."""
@@ -90,6 +95,10 @@ class Engine:
         if hot_set:
             self._cleanup.enter_context(hot_set.kept_up_to_date(job))
 
+    def watch_files(self, paths: Iterable[Path]) -> None:
+        self.files = FileWatch(paths)
+        self._cleanup.callback(self.files.close)
+
     def start(
         self,
         command: Command,
@@ -109,14 +118,20 @@ class Engine:
 
     def stop(self) -> None:
         with self._stopping:
-            self._killed_by_us |= hasattr(self, "_child") and self.alive
+            if hasattr(self, "_child") and self.alive:
+                self._verdict = EngineFailure("stopped", "tightfit is shutting down.")
             self._cleanup.close()
             self.stopped = True
 
+    def abort(self, verdict: EngineFailure) -> None:
+        """End it as a crash would, with this as the cause."""
+        self._verdict = verdict
+        self._child.kill()
+
     def failure(self) -> EngineFailure:
         """Why the engine ended. Call it once it has, or when a connection to it broke."""
-        if self._killed_by_us:
-            return EngineFailure("stopped", "tightfit is shutting down.")
+        if self._verdict:
+            return self._verdict
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(timeout=2)
         self._log_reader.join(timeout=2)
@@ -167,7 +182,17 @@ class Engine:
                     self._echo(line)
 
     def _wait(self, ready: Callable[[], bool], cancelled: Callable[[], bool] | None) -> None:
+        vitals, lines, due = Vitals(self.pid), 0, time.monotonic() + 1
         while not ready():
+            if time.monotonic() >= due:
+                vitals.tick(progressed=lines != self.log.count)
+                lines, due = self.log.count, time.monotonic() + 1
+            if vitals.still_seconds > STILL_SECONDS_AT_START:
+                raise EngineFailure(
+                    "hung",
+                    f"The engine hung as it started: it did nothing for {STILL_SECONDS_AT_START} "
+                    "seconds.\nCheck the GPU's driver, the model's disk and any RPC workers.",
+                )
             if cancelled and cancelled():
                 raise EngineFailure("hung", "The engine was stopped before it had started.")
             if not self.alive:

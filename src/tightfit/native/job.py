@@ -72,6 +72,12 @@ class Job:
         return int(self._shared.counters.failures)
 
     @property
+    def work_done(self) -> int:
+        """A number that grows while the engine computes on the CPU."""
+        counters = self._shared.counters
+        return int(sum(counters.nodes_taken) + sum(counters.nodes_left) + counters.bytes_read)
+
+    @property
     def pager(self) -> Counters | None:
         return self.read() if self._pages else None
 

@@ -37,7 +37,8 @@ class Calibration:
     def correct(self, tier: Tier, device: str, key: str) -> Tier:
         """A measurement replaces the estimate. For other settings it can only raise it."""
         if key in self.loads:
-            known = self.loads[key].get(device, {})
+            # An earlier release stored 0 for what the log lacked.
+            known = {part: size for part, size in self.loads[key].get(device, {}).items() if size}
         else:
             known = {
                 part: tier.compute + excess if part == "compute" else getattr(tier, part) * excess
@@ -54,6 +55,8 @@ class Calibration:
         for device, tier in estimated.items():
             for part in MEASURED_PARTS:
                 size, estimate = measured.get(device, {}).get(part, 0), getattr(tier, part)
+                if not size:  # the log lacked it, so the estimate stands
+                    continue
                 size = estimate if abs(size - estimate) < _LOG_PRECISION else size
                 load.setdefault(device, {})[part] = size
                 if size > estimate > 0:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import httpx2
+
 from tightfit.conversations.origin import Origin
 from tightfit.engine.buffers import allocated
 from tightfit.engine.driver import Launch
 from tightfit.engine.failures import EngineFailure
-from tightfit.engine.process import Engine
+from tightfit.engine.process import STILL_SECONDS_AT_START, Engine
 from tightfit.errors import DoesNotFit, EngineError
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
@@ -106,6 +108,8 @@ def _start(
     files = state_folder, request_log.path if request_log else None
     command = survey.driver.command(Launch(model, plan, *door, survey.setup.rpc, False, *files))
     environment = {**command.environment, **attempt.environment}
+    if settings.mmap and plan.family == "llama.cpp":  # else it has read all that it needs
+        engine.watch_files(shard.path for shard in model.shards)
     if settings.needs_library:
         environment |= _hand_over_job(engine, model, plan).environment
     engine.start(replace(command, environment=environment), cancelled=cancelled)
@@ -142,8 +146,12 @@ def _report_operators_off(engine: Engine, listener: Listener) -> None:
 
 
 def _check_context(engine: Engine, plan: Plan) -> None:
-    with engine.client() as client:
-        granted = client.get("/props").json()["default_generation_settings"]["n_ctx"]
+    try:
+        with engine.client() as client:
+            props = client.get("/props", timeout=STILL_SECONDS_AT_START).json()
+    except httpx2.TransportError as error:
+        raise engine.failure() from error
+    granted = props["default_generation_settings"]["n_ctx"]
     if granted < plan.settings.context:
         raise EngineError(
             f"The engine cut the context from {plan.settings.context:,} tokens to {granted:,}. "

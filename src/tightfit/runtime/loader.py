@@ -16,7 +16,7 @@ from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.recovery import after_running_out
 from tightfit.runtime.survey import Setup, Survey, survey
-from tightfit.settings import Goal
+from tightfit.settings import Goal, Settings
 
 
 @dataclass(eq=False)
@@ -32,23 +32,28 @@ class Loader:
     store: Store | None = None
     state_folder: Path | None = None  # for saved slots, where there is no store
     last: Running | None = field(default=None, init=False)
+    _usual: Settings | None = field(default=None, init=False)  # those of a start with no shortage
 
     @property
     def name(self) -> str:
         return self.alias or self.model.name
 
+    def reopen(self) -> Model:
+        """Read the model's headers again. Raises BadInput unless its files are whole."""
+        projector = self.model.projector.path if self.model.projector else None
+        return replace(open_file(self.model.path, projector), name=self.model.name)
+
     def survey(self) -> Survey:
         """Measure the machine. After a first start, read the model again too: it may be another."""
         if self.last:
-            projector = self.model.projector.path if self.model.projector else None
-            self.model = replace(open_file(self.model.path, projector), name=self.model.name)
+            self.model = self.reopen()
         return survey(self.model, self.goal, self.setup)
 
     def start(self, found: Survey, cancelled: Callable[[], bool] | None = None) -> Running:
         """Start with the tuned profile if there is one, and without it if that fails."""
         say = (lambda _: None) if self.last else self.listener.notice
         plain = self._after_last_engine(found)
-        if self.store and not self.last:
+        if self.store and not self._usual:
             plain = keeping_cache_types(self.store, found, plain, say)
         tuned = tuned_goal(found, plain, say) if self.uses_profile and not plain.ceilings else plain
         if tuned != plain:
@@ -60,8 +65,8 @@ class Loader:
         return self._launch(found, plain, cancelled)
 
     def _after_last_engine(self, found: Survey) -> Goal:
-        """Ask for less memory if the last engine ran out of it."""
-        if not (last := self.last):
+        """Ask for less memory if the last engine ran out of it. A shortage before that is over."""
+        if not ((last := self.last) and last.engine.failure().code.startswith("out-of-")):
             return self.goal
         goal = replace(self.goal, ceilings=last.ceilings)
         smaller = after_running_out(goal, last.plan, last.engine.failure(), list(last.engine.log))
@@ -72,13 +77,15 @@ class Loader:
         folder = self.store.ready_folder() if self.store else self.state_folder
         goal = self._as_before(found, goal)
         self.last = launch(found, goal, listener, self.name, folder, cancelled=cancelled)
+        settings = self.last.plan.settings
+        if not (self.last.ceilings or (self._usual and settings.context < self._usual.context)):
+            self._usual = settings
         return self.last
 
     def _as_before(self, found: Survey, goal: Goal) -> Goal:
         """Keep the context and the KV cache's type while they fit, for the conversations' sake."""
-        if not self.last:
+        if not (settings := self._usual):
             return goal
-        settings = self.last.plan.settings
         earlier: dict[str, Any] = {"kv_k": settings.kv_k, "kv_v": settings.kv_v}
         if goal.total_context is None:
             earlier["context"] = settings.context

@@ -28,6 +28,12 @@ class Access:
         elif not (public or self._has_key(request)):
             raise Refusal(401, "Invalid API Key. Send it as `Authorization: Bearer KEY`.")
 
+    def trusts(self, request: Request) -> bool:
+        """Whether the client has the key, or is on this machine and none is needed."""
+        if self.keys:
+            return self._has_key(request)
+        return request.client is not None and is_loopback(request.client.host)
+
     def _has_key(self, request: Request) -> bool:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offered = [request.headers.get("x-api-key", "")]

@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from tightfit.server.metrics import Metrics
-from tightfit.server.refusal import refusal_for
+from tightfit.server.refusal import Refusal, refusal_for
 from tightfit.units import format_duration
 
 _RECENT = 50
@@ -104,6 +104,15 @@ class Entry:
         return line
 
 
+def _is_news(message: str, earlier: deque[tuple[float, str]]) -> bool:
+    """Add it to the earlier ones, unless it is among the recent."""
+    now = time.time()
+    if any(text == message and now - at < _REPEAT_SECONDS for at, text in earlier):
+        return False
+    earlier.append((now, message))
+    return True
+
+
 class Activity:
     def __init__(self) -> None:
         self.metrics = Metrics()
@@ -113,15 +122,21 @@ class Activity:
         # Another thread prints these, since a terminal can block, as Windows's does on a click.
         self.unprinted: deque[str] = deque(maxlen=1000)
         self._ids = count(1)
+        self._polled: deque[tuple[float, str]] = deque(maxlen=100)
 
     def say(self, message: str) -> None:
         self.unprinted.append(message)
 
     def warn(self, message: str) -> None:
-        now = time.time()
-        if not any(text == message and now - at < _REPEAT_SECONDS for at, text in [*self.warnings]):
-            self.warnings.append((now, message))
+        if _is_news(message, self.warnings):
             self.say(message)
+
+    def note_failure(self, method: str, path: str, refusal: Refusal) -> None:
+        """Print one line. A page that polls would repeat its own every second."""
+        words = f"{method} {path[:100]} failed with {refusal.status}. {refusal.cause[:500]}"
+        line = "".join(each if each.isprintable() else " " for each in words)
+        if method == "POST" or _is_news(line, self._polled):
+            self.say(line)
 
     @contextmanager
     def request(self, route: str, model: str, title: str) -> Iterator[Entry]:

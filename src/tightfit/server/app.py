@@ -8,7 +8,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tightfit.server.gateway import Gateway, Visit
-from tightfit.server.refusal import Refusal
+from tightfit.server.refusal import Refusal, refusal_for
 from tightfit.server.reply import Reply, exchange
 from tightfit.server.routes import ROUTES, View, Work
 
@@ -32,15 +32,21 @@ class _Endpoint:
         try:
             self.gateway.access.check(request, route.public)
             if isinstance(route, Work):
-                return await self._work(route, request, send)
+                return self._report(request, await self._work(route, request, send))
             response = await route.handler(self.gateway, request)
-        except Refusal as refusal:
-            response = route.framing.error_response(refusal)
         except ClientDisconnect:
             return None
+        except Exception as error:
+            self._report(request, refusal := refusal_for(error))
+            response = route.framing.error_response(refusal)
         return await response(scope, receive, send)
 
-    async def _work(self, route: Work, request: Request, send: Send) -> None:
+    def _report(self, request: Request, refusal: Refusal | None) -> None:
+        """A 503 to a GET only tells the server's state, which is what a poll is for."""
+        if refusal and not (request.method in ("GET", "HEAD") and refusal.status == 503):
+            self.gateway.activity.note_failure(request.method, request.scope["path"], refusal)
+
+    async def _work(self, route: Work, request: Request, send: Send) -> Refusal | None:
         gateway, scheduler = self.gateway, self.gateway.scheduler
         scheduler.require_open()
         slots = sum(each.settings.slots for each in scheduler.runners if each.is_loaded)
@@ -50,4 +56,4 @@ class _Endpoint:
             async def work(reply: Reply) -> None:
                 await route.handler(Visit(gateway, request, body, reply))
 
-            await exchange(work, request.receive, send, scheduler.stopping, route.framing)
+            return await exchange(work, request.receive, send, scheduler.stopping, route.framing)

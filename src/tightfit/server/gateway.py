@@ -9,6 +9,7 @@ from tightfit.conversations.store import Store
 from tightfit.engine.api import Json
 from tightfit.server.access import Access
 from tightfit.server.activity import Activity
+from tightfit.server.chat_page import ChatPage
 from tightfit.server.limits import Admission, parse_object
 from tightfit.server.reply import Reply
 from tightfit.server.scheduler import Scheduler
@@ -20,6 +21,7 @@ class Gateway:
     store: Store | None = None
     scheduler: Scheduler = field(default_factory=Scheduler)
     activity: Activity = field(default_factory=Activity)
+    chat_page: ChatPage = field(default_factory=ChatPage)
     admission: Admission = field(default_factory=Admission)
 
 

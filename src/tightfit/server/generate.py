@@ -10,6 +10,8 @@ from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call
 from tightfit.server.apis.thinking import leaving_room
 from tightfit.server.gateway import Visit
+from tightfit.server.oversize import check_prompt
+from tightfit.server.pictures import with_pictures
 from tightfit.server.reply import Reply
 from tightfit.server.runner import Runner
 from tightfit.server.scheduler import Scheduler, replayed
@@ -26,9 +28,10 @@ async def answer(scheduler: Scheduler, call: Call, entry: Entry, reply: Reply) -
     """Take a request through its model, its prompt and its slot to the engine."""
     async with scheduler.acquire(call.model) as runner:
         request, prompt = await _read_prompt(runner, call, entry)
+        length = entry.prompt_tokens or 0
         async with (
             runner.slots.use(call, prompt, entry) as slot,  # saves and restores
-            aclosing(runner.engine.generate(call.path, request, slot)) as chunks,
+            aclosing(runner.engine.generate(call.path, request, slot, length)) as chunks,
         ):
             async for chunk in chunks:
                 reply.write(call.take(chunk))
@@ -41,11 +44,15 @@ async def answer(scheduler: Scheduler, call: Call, entry: Entry, reply: Reply) -
 async def generate(parse: Callable[[str, Json], Call], visit: Visit) -> None:
     """Handle a route that generates. `parse` is its API."""
     call, gateway, reply = parse(visit.path, visit.fields), visit.gateway, visit.reply
-    model = gateway.scheduler.find(call.model).name
+    runner = gateway.scheduler.find(call.model)
     reply.streams = call.streams
     keep_alive = asyncio.create_task(reply.keep_alive(call.filler))
     try:
-        with gateway.activity.request(visit.path, model, title_of(call.request)) as entry:
+        with gateway.activity.request(visit.path, runner.name, title_of(call.request)) as entry:
+            if call.is_chat and runner.loader.model.projector:
+                call.fetched = await with_pictures(
+                    call.request, gateway.access.trusts(visit.request)
+                )
             await answer(gateway.scheduler, call, entry, reply)
     finally:
         keep_alive.cancel()
@@ -55,15 +62,19 @@ async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Json, 
     """Fit the request to the model, and return it with its tokens."""
     request, engine, settings = call.request, runner.engine, runner.settings
     runner.require_route("POST", call.path)
+    await check_prompt(engine, request, settings.context)
     if request.get("tools") and not runner.parses_tool_calls:
         runner.activity.warn(_NO_TOOL_CALLS)
         request = {name: request[name] for name in request if name not in _TOOL_FIELDS}
     if engine.has("/tokenize"):
-        prompt = await (chat_prompt if call.is_chat else raw_prompt)(engine, request)
+        read = chat_prompt if call.is_chat else raw_prompt
+        prompt = await read(engine, request, always=settings.kv_unified)
         length = len(prompt.tokens or ())
     else:
         prompt, length = Prompt(), await rough_length(engine, request)
     entry.prompt_tokens = length or None
+    if call.fetched:  # after the tokens, so that a saved conversation knows a picture by address
+        request = request | {"messages": call.fetched["messages"]}
     if call.is_chat:
         request = leaving_room(request, settings.context - length, settings.max_tokens)
     return request, prompt

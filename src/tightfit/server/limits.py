@@ -34,12 +34,12 @@ class Admission:
         self._requests += 1
         chunks, size = request.stream(), 0
         try:
-            parts = []
+            parts = bytearray()
             while chunk := await _next_chunk(chunks):
                 self._check(size + len(chunk), len(chunk))
-                parts.append(chunk)
+                parts += chunk
                 size, self._bytes = size + len(chunk), self._bytes + len(chunk)
-            body, parts = b"".join(parts), []
+            body, parts = bytes(parts), bytearray()
             yield body
         finally:
             self._requests, self._bytes = self._requests - 1, self._bytes - size
@@ -85,7 +85,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:20]} is not a finite number")
+        raise ValueError(f"{text[:20]!r} is not a finite number")
     return number
 
 

@@ -59,9 +59,12 @@ def serving(application: ASGIApp, listener: socket.socket) -> Iterator[Submit]:
         lambda record: "without completing response" not in str(record.msg)
     )
     server, loop = uvicorn.Server(config), asyncio.new_event_loop()
-    thread = threading.Thread(
-        target=loop.run_until_complete, args=[server.serve([listener])], name="gateway", daemon=True
-    )
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:  # it cancels the tasks left over
+            runner.run(server.serve([listener]))
+
+    thread = threading.Thread(target=run, name="gateway", daemon=True)
     thread.start()
     try:
         yield lambda work: asyncio.run_coroutine_threadsafe(work, loop)

@@ -10,8 +10,13 @@ from tightfit.server.runner import State
 
 async def health(gateway: Gateway, request: Request) -> Response:
     gateway.scheduler.require_open()
-    if any(runner.state is State.RESTARTING for runner in gateway.scheduler.runners):
-        raise Refusal(503, "The engine is being restarted.")
+    for runner in gateway.scheduler.runners:
+        if runner.state is State.RESTARTING:
+            raise Refusal(503, "The engine is being restarted.")
+        if runner.state is State.STALLED:
+            raise Refusal(503, "The engine makes no progress. It is restarted unless it goes on.")
+        if runner.is_damaged:
+            raise Refusal(503, "The model's file has changed. It is loaded again once it is whole.")
     return JSONResponse({"status": "ok"})
 
 

@@ -22,6 +22,7 @@ class Reply:
 
     def __init__(self, framing: Framing) -> None:
         self._framing = framing
+        self.refusal: Refusal | None = None
         self.streams = self._begun = self._written = False
         self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
 
@@ -76,15 +77,19 @@ async def exchange(
     send: Send,
     stopping: asyncio.Event,
     framing: Framing = SSE,
-) -> None:
-    """Cancelling the work closes its connection to the engine, which makes that stop too."""
+) -> Refusal | None:
+    """Run the work, send its reply, and return why it failed if it did.
+
+    Cancelling the work closes its connection to the engine, which makes that stop too.
+    """
     reply = Reply(framing)
 
     async def answer() -> None:
         try:
             await work(reply)
         except Exception as error:
-            reply.fail(refusal_for(error))
+            reply.refusal = refusal_for(error)
+            reply.fail(reply.refusal)
 
     worker, sender = asyncio.create_task(answer()), asyncio.create_task(reply.deliver(send))
     gone, stop = asyncio.create_task(_until_gone(receive)), asyncio.create_task(stopping.wait())
@@ -101,6 +106,7 @@ async def exchange(
     finally:
         for task in (worker, sender, gone, stop):
             task.cancel()
+    return reply.refusal
 
 
 async def _until_gone(receive: Receive) -> None:

@@ -14,7 +14,8 @@ from tightfit.server.apis.framing import SSE, Framing
 from tightfit.server.apis.messages_answer import MessagesCall
 from tightfit.server.apis.raw import RawCall
 from tightfit.server.apis.responses_answer import ResponsesCall
-from tightfit.server.forward import forward, forward_unread
+from tightfit.server.chat_page import FILE
+from tightfit.server.forward import chat_page, forward, transcribe
 from tightfit.server.gateway import Gateway, Visit
 from tightfit.server.generate import generate
 from tightfit.server.page import PAGE_FILES, page_response
@@ -46,7 +47,7 @@ class Work:
 class _PageFile(StringConvertor):
     """The engine serves these from a table compiled into it."""
 
-    regex = r"(?a:(?:\w[\w.-]*/)*\w[\w.-]*\.(?:html|js|css|json|webmanifest|svg|png|ico|woff2?))"
+    regex = FILE
 
 
 register_url_convertor("page_file", _PageFile())
@@ -65,8 +66,9 @@ ROUTES = (
     Work("POST", "/v1/chat/completions /chat/completions", partial(generate, ChatCall)),
     Work("POST", "/v1/responses /responses", partial(generate, ResponsesCall)),
     Work("POST", "/v1/completions", partial(generate, RawCall)),
-    Work("POST", "/v1/chat/completions/input_tokens /v1/responses/input_tokens", forward),
-    Work("POST", "/v1/audio/transcriptions", forward_unread),
+    Work("POST", "/v1/chat/completions/input_tokens /chat/completions/input_tokens", forward),
+    Work("POST", "/v1/responses/input_tokens /responses/input_tokens", forward),
+    Work("POST", "/v1/audio/transcriptions /audio/transcriptions", transcribe),
     View("GET", "/v1/models /models", listing.models),
     View("GET", "/v1/models/{id:path}", listing.one_model),
     # Anthropic
@@ -81,6 +83,6 @@ ROUTES = (
     View("GET", "/tightfit/status", status.as_json),
     View("GET", "/metrics", status.as_metrics),
     View("GET", " ".join(PAGE_FILES), _live_page, public=True),
-    Work("GET", "/ /{file:page_file}", forward_unread, public=True),
+    Work("GET", "/ /{file:page_file}", chat_page, public=True),
     View(None, "/{rest:path}", _unknown),
 )

@@ -10,10 +10,13 @@ from tightfit.conversations.keeper import Keeper
 from tightfit.conversations.transfer import Transfer
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineClient
+from tightfit.engine.failures import EngineFailure
+from tightfit.errors import TightfitError
 from tightfit.runtime.launch import Running
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.survey import Survey
 from tightfit.server.activity import Activity, Entry
+from tightfit.server.chat_page import ChatPage
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.refusal import Refusal
 from tightfit.server.slots import SlotPool
@@ -21,6 +24,7 @@ from tightfit.settings import Settings
 from tightfit.units import format_duration
 
 TICK_SECONDS = 0.05
+_SAVING_SECONDS = 600  # after which an unload or a shutdown goes on without its saves
 _FIRST_DELAY, _LONGEST_DELAY, _STABLE_SECONDS = 0.25, 30.0, 60.0
 Ticket = asyncio.Future[Refusal | None]
 
@@ -30,6 +34,7 @@ class State(StrEnum):
     LOADING = auto()
     RELOADING = auto()
     READY = auto()
+    STALLED = auto()  # its engine has work, and makes no progress
     RESTARTING = auto()  # its engine ended, or the next did not start
     STOPPED = auto()
 
@@ -40,7 +45,9 @@ class Runner:
     engine: EngineClient  # these two are those of the latest engine
     slots: SlotPool
 
-    def __init__(self, loader: Loader, activity: Activity, idle_seconds: float | None) -> None:
+    def __init__(
+        self, loader: Loader, activity: Activity, chat_page: ChatPage, idle_seconds: float | None
+    ) -> None:
         self.loader, self.name, self.activity = loader, loader.name, activity
         self.state = State.UNLOADED
         self.running: Running | None = None  # the latest engine, even if it has ended
@@ -54,7 +61,7 @@ class Runner:
         self.props: Json = {}
         self._asked = asyncio.Event()
         self._unloading: asyncio.Task[None] | None = None
-        self._delay = 0.0
+        self._chat_page, self._delay, self._earlier_failures = chat_page, 0.0, 0
 
     @property
     def settings(self) -> Settings:
@@ -64,6 +71,23 @@ class Runner:
     @property
     def is_loaded(self) -> bool:
         return self.running is not None and not self.running.engine.stopped
+
+    @property
+    def is_up(self) -> bool:
+        return self.state in (State.READY, State.STALLED)
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether the engine's file has changed, or has failed and then been replaced."""
+        if not self.is_up:
+            return False
+        files = (process := self.engine.process).files
+        return bool(files.changed() or (process.failures and files.any_replaced()))
+
+    @property
+    def failures(self) -> int:
+        """How often our library has failed a call, in all of the model's engines."""
+        return self._earlier_failures + (self.running.engine.failures if self.running else 0)
 
     @property
     def is_wanted(self) -> bool:
@@ -142,14 +166,19 @@ class Runner:
         await self._back_off(problem)
 
     async def watch(self) -> None:
-        """Return once the engine has gone, because it ended or was idle."""
+        """Return once the engine has gone, because it ended, hung or was idle."""
         process, started = self.engine.process, time.monotonic()
         while process.alive:
             if self._is_idle():
                 self.state = State.UNLOADED
+                await self._chat_page.keep(self.engine)
                 await self._unload()
                 self.activity.say("Unloaded the idle model. The next request loads it again.")
                 return
+            self.state = State.STALLED if self.engine.watchdog.is_stalled else State.READY
+            if self.is_damaged:
+                await self._restart_once_whole()
+            self._admit()
             await asyncio.sleep(TICK_SECONDS)
         self.state, self.restarts = State.RESTARTING, self.restarts + 1
         self.problem = problem = str(await asyncio.to_thread(process.failure))
@@ -164,21 +193,47 @@ class Runner:
             await self._unload()
 
     async def _connect(self, running: Running) -> None:
-        engine, settings, keeper = EngineClient(running.engine), running.plan.settings, None
+        engine, settings, keeper = (
+            EngineClient(running.engine, running.plan),
+            running.plan.settings,
+            None,
+        )
         listing, props = await engine.describe("/v1/models"), await engine.describe("/props")
         if (store := self.loader.store) and engine.has("/slots"):
             transfer = await asyncio.to_thread(
                 lambda: Transfer(engine, store, running.model, self.name, settings, running.origin)
             )
             keeper = Keeper(transfer, self.activity.warn)
+        self._earlier_failures = self.failures
         self.running, self.listing, self.props = running, listing, props
         self.engine, self.slots, self._unloading = engine, SlotPool(engine, settings, keeper), None
 
+    async def _restart_once_whole(self) -> None:
+        """Until then a copy may be under way, and requests get the error of the failing read."""
+        path, waiting = (
+            self.engine.process.files.changed() or self.loader.model.path,
+            [*self.waiting],
+        )
+        self.problem = problem = f"{path} was changed or replaced while the engine read it."
+        try:
+            await asyncio.to_thread(self.loader.reopen)
+        except (TightfitError, OSError):
+            self.activity.warn(f"{problem} It is loaded again once it is whole.")
+            if waiting == self.waiting:  # a later request may have come after the repair
+                self._let_in()
+            await asyncio.sleep(4 * TICK_SECONDS)
+        else:
+            self.engine.abort(EngineFailure("model-file-changed", problem))
+
     def _admit(self) -> None:
+        is_ready = self.state is State.READY and self.engine.process.alive
+        if self.waiting and is_ready and not self.is_damaged:
+            self._let_in()
+
+    def _let_in(self) -> None:
         """All who wait become users at once, so the model cannot go before it has served them."""
-        if self.state is State.READY and self.engine.process.alive:
-            self.users.update(self.waiting)
-            self._answer_waiting(None)
+        self.users.update(self.waiting)
+        self._answer_waiting(None)
 
     def _answer_waiting(self, refusal: Refusal | None) -> None:
         while self.waiting:
@@ -199,13 +254,16 @@ class Runner:
         await asyncio.shield(self._unloading)
 
     async def _save_and_stop(self) -> None:
-        process = self.engine.process
+        engine, late = self.engine, EngineFailure("hung", "The engine took too long to save.")
+        deadline = asyncio.get_running_loop().call_later(_SAVING_SECONDS, engine.abort, late)
         try:
             while self.users:
                 await asyncio.sleep(TICK_SECONDS)
-            await self.slots.close(saving=process.alive)
+            if not await self.slots.close(saving=engine.process.alive):
+                self.activity.warn(f"{engine.process.failure()}\nThe last turns were not saved.")
         finally:
-            await asyncio.to_thread(process.stop)
+            deadline.cancel()
+            await asyncio.to_thread(engine.process.stop)
 
     async def _back_off(self, cause: str) -> None:
         self._delay = min(max(2 * self._delay, _FIRST_DELAY), _LONGEST_DELAY)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 
 from tightfit.conversations.keeper import Keeper, Prepared
@@ -12,10 +12,11 @@ from tightfit.conversations.slots import Claim, Slot, Slots, Unsaved
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineClient, EngineLost, EngineRefusal
 from tightfit.server.activity import Entry
-from tightfit.server.apis.call import Call
+from tightfit.server.apis.call import Call, output_limit
 from tightfit.settings import Settings
 
 _PROGRESS_SECONDS = 0.5
+_DRAFT_ROOM = 64
 
 
 class SlotPool:
@@ -53,23 +54,33 @@ class SlotPool:
             await self._give_up(slots)
             yield
 
-    async def close(self, saving: bool) -> None:
-        """Finish the saves that have begun. With `saving`, save what the engine still holds."""
+    async def close(self, saving: bool) -> bool:
+        """Finish the open saves, and with `saving` make the rest. False if the engine ended."""
         if not (self.keeper and self._idle_saves):
-            return
+            return True
         try:
-            if saving:
-                with suppress(EngineLost):
-                    async with self.use_all():
-                        pass
+            async with self.use_all() if saving else nullcontext():
+                return True
+        except EngineLost:
+            return False
         finally:
             self._idle_saves.cancel()
-        await self.keeper.saver.finish_filing()
+            await self.keeper.saver.finish_filing()
 
     def _claim(self, call: Call, prompt: Prompt) -> Claim:
         wanted = call.request.get("id_slot")
         slot = wanted % self._settings.slots if type(wanted) is int and wanted >= 0 else None
-        return Claim(prompt.tokens, slot)
+        return Claim(prompt.tokens, slot, share=self._share(call, prompt))
+
+    def _share(self, call: Call, prompt: Prompt) -> float:
+        """When a shared context is overfull, the engine fails every request in it."""
+        settings = self._settings
+        if not settings.kv_unified:
+            return 0
+        limit = output_limit(call.request, settings.max_tokens)
+        if limit is None or prompt.has_media or not prompt.tokens or call.path == "/infill":
+            return 1
+        return (len(prompt.tokens) + limit + _DRAFT_ROOM) / settings.context
 
     async def _prepare(self, slot: Slot, prompt: Prompt, entry: Entry) -> Prepared:
         if not self.keeper:

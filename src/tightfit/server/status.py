@@ -50,7 +50,7 @@ async def _status(gateway: Gateway) -> Json:
 def _engine_fields(runner: Runner) -> Json:
     if not (running := runner.running):
         return {}
-    is_up = runner.state is State.READY
+    is_up = runner.is_up
     job = running.engine.job if is_up else None
     pager, kernels = (job.pager, job.kernels) if job else (None, None)
     return {
@@ -60,6 +60,6 @@ def _engine_fields(runner: Runner) -> Json:
             "pid": running.engine.pid if is_up else None,
         },
         "plan": plan_json(running.plan),
-        "pager": asdict(pager) if pager else None,
+        "pager": asdict(pager) | {"failures": runner.failures} if pager else None,
         "kernels": asdict(kernels) if kernels else None,
     }

@@ -50,6 +50,9 @@ class NinferApi(Api):
     def addressed(self, request: Json) -> Json:
         return request | {"model": self._alias}
 
+    def blames_request(self, message: str) -> bool:
+        return False
+
     def explain(self, message: str) -> str:
         return "\n".join([message, *(way for sign, way in _WAYS_OUT.items() if sign in message)])
 

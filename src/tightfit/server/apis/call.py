@@ -4,17 +4,28 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
+from tightfit.server.refusal import Refusal
+
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
+_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
+# The engine reads these as 32 bits, and drops the rest. More than those hold means no limit.
+_UPPER_BOUNDS = (*_LIMITS, "thinking_budget_tokens", "top_k", "n_keep", "n_discard")
+_COUNTS = (
+    *("n", "n_cmpl", "n_probs", "logprobs", "top_logprobs", "min_keep", "n_indent", "mirostat"),
+    *("repeat_last_n", "dry_allowed_length", "dry_penalty_last_n", "n_cache_reuse", "id_slot"),
+)
+_INT32 = 2**31 - 1
 
 
 class Call(ABC):
     is_chat = False
 
     def __init__(self, path: str, request: Json, streams: bool) -> None:
-        self.path, self.request = path, request  # for the engine
+        self.path, self.request = path, _within_32_bits(request)  # for the engine
         self.model = model_of(request)
         self.streams = streams  # to the client
+        self.fetched: Json | None = None  # the request with the pictures that it only names
         self.timings: Json = {}
         self.reasoning_tokens: int | None = None
 
@@ -40,6 +51,21 @@ class Call(ABC):
             return
         if "prompt_n" in (timings := chunk.get("timings") or {}):
             self.timings = {"cache_n": 0, **timings}
+
+
+def output_limit(request: Json, default: int | None) -> int | None:
+    """Return the most tokens that the answer may have, or None for no limit."""
+    given = next((request[name] for name in _LIMITS if request.get(name) is not None), -1)
+    return int(given) if type(given) in (int, float) and given >= 0 else default
+
+
+def _within_32_bits(request: Json) -> Json:
+    for name in (*_UPPER_BOUNDS, *_COUNTS):
+        if type(value := request.get(name, 0)) in (int, float) and abs(value) > _INT32:
+            if value < 0 or name in _COUNTS:
+                raise Refusal(400, f"`{name}` must be between -1 and {_INT32:,}.")
+            request = request | {name: _INT32}
+    return request
 
 
 def model_of(request: Json) -> str | None:

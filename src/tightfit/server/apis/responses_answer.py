@@ -22,11 +22,18 @@ class ResponsesCall(BlockCall):
         super().__init__(responses_to_chat(body))
         self._echoed = {name: body.get(name, default) for name, default in _ECHOED.items()}
         self._numbers, self._announced = count(), False
+        self._wants_timings = body.get("timings_per_token") is True
         self.head = {"created": int(time.time()), "model": body.get("model", "")}
 
     def filler(self) -> bytes:
         """Some clients' timers count only events."""
         return self._encoded(self._first_events()) if self.streams else super().filler()
+
+    def _events(self, chunk: Json, growth: list[tuple[Part, str]]) -> bytes:
+        if not (progress := chunk.get("prompt_progress")):
+            return super()._events(chunk, growth)
+        *created, in_progress = self._first_events()
+        return self._encoded([*created, in_progress | {"prompt_progress": progress}])
 
     def _document(self) -> Json:
         cut_off = self.choice.finish_reason == "length"
@@ -59,7 +66,8 @@ class ResponsesCall(BlockCall):
         return events
 
     def _growing(self, part: Part, text: str) -> Json:
-        return self._about(part, f"{_STREAMS[part.kind]}.delta", delta=text, logprobs=[])
+        timings = {"timings": self.timings} if self._wants_timings and self.timings else {}
+        return self._about(part, f"{_STREAMS[part.kind]}.delta", delta=text, logprobs=[], **timings)
 
     def _closing(self, part: Part) -> list[Json]:
         done = f"{_STREAMS[part.kind]}.done"

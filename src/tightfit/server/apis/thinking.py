@@ -4,14 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from tightfit.runtime.thinking import thinking_budget
-from tightfit.server.apis.call import Json
+from tightfit.server.apis.call import Json, output_limit
 from tightfit.server.refusal import Refusal
 
 EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), -1)
 _BUDGET = "thinking_budget_tokens"
 _BUDGETS = ("reasoning_budget_tokens", _BUDGET, "reasoning_budget")
-_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
 
 
 def in_engine_terms(request: Json) -> Json:
@@ -46,9 +45,8 @@ def leaving_room(request: Json, context_left: int, default_limit: int | None) ->
     arguments = request.get("chat_template_kwargs", None) or {}
     if _BUDGET in request or arguments.get("enable_thinking") is False:
         return request
-    given = _first(*(request.get(name) for name in _LIMITS), default_limit)
-    limit = min(given, context_left) if type(given) is int and given >= 0 else context_left
-    budget = thinking_budget(limit)
+    limit = output_limit(request, default_limit)
+    budget = thinking_budget(context_left if limit is None else min(limit, context_left))
     with suppress(KeyError, TypeError):
         if (for_effort := EFFORTS[arguments["reasoning_effort"]]) > 0:
             budget = min(budget, for_effort)

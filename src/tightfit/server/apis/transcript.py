@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Required, TypedDict
 
-from tightfit.server.apis.call import Call, Json
+from tightfit.server.apis.call import Call, Json, output_limit
 from tightfit.server.apis.thinking import in_engine_terms
 from tightfit.server.apis.validation import check
 from tightfit.server.refusal import Refusal
+
+_FEW_TOKENS = 16
 
 
 class _Named(TypedDict):
@@ -77,8 +79,8 @@ class TranscribedCall(Call):
     def __init__(self, chat: Json) -> None:
         check(chat, _Chat)
         streams = chat.get("stream") is True
-        # Streams leave out some tokens' probabilities. Timings on every token count the reasoning.
-        upstream = {"stream": streams or not chat.get("logprobs"), "timings_per_token": True}
+        # Timings on every token count the reasoning.
+        upstream = {"stream": streams or not _is_lost_in_a_stream(chat), "timings_per_token": True}
         request = _with_named_tool(in_engine_terms(chat)) | upstream
         super().__init__("/v1/chat/completions", request, streams)
         self.choices: defaultdict[int, Choice] = defaultdict(Choice)
@@ -119,6 +121,13 @@ class TranscribedCall(Call):
 
     @abstractmethod
     def _events(self, chunk: Json, growth: list[tuple[Part, str]]) -> bytes: ...
+
+
+def _is_lost_in_a_stream(chat: Json) -> bool:
+    """A stream leaves out some probabilities, and an answer that ends inside its opening marks."""
+    limit = output_limit(chat, None)
+    has_marks = any(chat.get(name) for name in ("response_format", "json_schema", "tools"))
+    return bool(chat.get("logprobs")) or (has_marks and limit is not None and limit <= _FEW_TOKENS)
 
 
 def _with_named_tool(chat: Json) -> Json:

@@ -24,7 +24,8 @@ def check(value: object, shape: Any, place: str = "") -> None:
         msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
         fault, _, path = str(error).partition(" - at `$")
-        raise Refusal(400, _explain(fault, (place + path.rstrip("`")).lstrip("."))) from None
+        message = _explain(fault, (place + path.rstrip("`")).lstrip("."))
+        raise Refusal(400, message, cause=message) from None  # it quotes only names of fields
 
 
 def check_each(items: object, shapes: Mapping[str, Any], place: str) -> None:
