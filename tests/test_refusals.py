@@ -201,7 +201,7 @@ def test_an_oversized_prompt_is_refused_within_the_ceiling(smollm):
             assert (error["type"] == "exceed_context_size_error") == (status == 400)
         assert server.engine.memory_info().rss - before < 50 * 2**20
         # Many bytes for each token are no reason to refuse.
-        assert server.complete(("-" * 64 + "\n") * 200 + " " * 9000, n_predict=1).is_success
+        assert server.complete("-" * 20_000, n_predict=1).is_success
 
 
 @pytest.mark.parametrize(("prompt", "limit"), [(700, 8), (100, 600), (100, -1)])
