@@ -95,6 +95,16 @@ def dense(folder):
 
 
 @pytest.fixture(scope="session")
+def embedder(folder):
+    return models.encoder(folder / "embedder.gguf")
+
+
+@pytest.fixture(scope="session")
+def reranker(folder):
+    return models.encoder(folder / "reranker.gguf", ranks=True)
+
+
+@pytest.fixture(scope="session")
 def hollow_35b(folder):
     """The 21 GB stand-in's header. Its weights are a hole, which takes no room on disk."""
     return models.write_standin(folder / "35b.gguf", "qwen35b", "--hollow")

@@ -7,7 +7,7 @@ import pytest
 from support.command import serving, tightfit
 from support.doctor import run
 from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
-from tightfit.cli.importing import with_script
+from tightfit.cli.importing import script_entries
 from tightfit.cli.options import Request
 from tightfit.cli.serve import serve
 from tightfit.errors import BadInput
@@ -16,7 +16,9 @@ from tightfit.errors import BadInput
 def imported(tmp_path, script, *typed, entry=None):
     (path := tmp_path / "start").write_text(script, encoding="utf-8")
     values = serve.make_context("serve", list(map(str, typed))).params
-    return with_script(str(path), entry, values, values["allow_anyone"])
+    values["model"] = next(iter(values["models"]), None)
+    door, (only,) = script_entries(str(path), entry, values, values["allow_anyone"])
+    return values | door | only.values
 
 
 def test_it_serves_the_scripts_model_less_the_harmful_settings(tiny, tmp_path, fresh_home):
@@ -96,6 +98,6 @@ def test_refusals(tiny, tmp_path, script, words):
         imported(tmp_path, script.replace("TINY", str(tiny)))
 
 
-def test_a_model_or_a_script_is_needed():
+def test_a_model_or_a_script_is_needed(fresh_home):
     done = tightfit("serve")
     assert (done.returncode, "--from" in done.stderr) == (2, True)

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import serving
 from support.native import missing
+from support.plain_server import plain_server
 from support.talk import FROM_DISK, Talk, once_saved, words
 
 NAME = '<img src=x onerror="document.title=1"> & 模型'
@@ -67,6 +68,46 @@ def test_the_page_shows_the_server_and_keeps_text_as_text(server, page):
     expect(latest).to_contain_text("It is live.")
     assert all(url.startswith(f"{server.url}/tightfit") for url in fetched)
     assert errors == []
+
+
+def test_the_page_and_the_metrics_show_each_model(tiny, dense, embedder, page, fresh_home):
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+    with serving(tiny, dense, embedder, "--context", "1k") as server:
+        page.goto(f"{server.url}/tightfit")
+        rows = page.locator("#models tr")
+        expect(rows).to_contain_text(
+            ["tinychatunloaded1,024", "dense", "embedderembeddingready512"]
+        )
+        Talk().say(server, "Hello", model="dense")
+        expect(page.locator("#model")).to_have_text("dense")
+        expect(page.locator("#requests td").nth(1)).to_have_text("dense")
+        page.click("text=embedder")
+        expect(page.locator("#settings")).to_contain_text("512 tokens of context")
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+    values = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+    assert [values["tightfit_model_ready", name] for name in ("tiny", "dense")] == [0, 1]
+    assert values["tightfit_model_requests_total", "dense", "done"] == 1
+    assert values["tightfit_model_tokens_total", "output", "dense"] == 6
+    assert values["tightfit_model_planned_bytes", "RAM", "dense"] > 2**20
+    assert errors == []
+
+
+def test_a_browser_lets_in_only_the_allowed_origin(dense, page, fresh_home):
+    script = """url => fetch(url + "/v1/chat/completions", {
+        method: "POST",
+        headers: {"content-type": "application/json", authorization: "Bearer " + window.key},
+        body: JSON.stringify({messages: [{role: "user", content: "a"}], max_tokens: 1}),
+    }).then(response => response.status, () => "blocked")"""
+    with (
+        plain_server() as app,
+        plain_server() as stranger,
+        serving(dense, "--allow-origin", f"{app.url}/", "--api-key", "k") as server,
+    ):
+        for site, key, outcome in ((app, "k", 200), (app, "x", 401), (stranger, "k", "blocked")):
+            page.goto(f"{site.url}/v1/models")
+            page.evaluate("key => window.key = key", key)
+            assert page.evaluate(script, server.url) == outcome
 
 
 def test_the_metrics_add_up_the_requests(server):

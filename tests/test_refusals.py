@@ -17,7 +17,7 @@ from tightfit.server.pictures import may_fetch
 pytestmark = pytest.mark.usefixtures("fresh_home")
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-TEXT, LIMIT = {"type": "text", "text": "a"}, {"n_predict": 1}
+TEXT, LIMIT = {"type": "text", "text": "a"}, {"n_predict": 1, "options": {"num_predict": 1}}
 GOOD = {
     "/v1/chat/completions": {
         "messages": [
@@ -65,6 +65,14 @@ GOOD = {
         **{"tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]},
         **{"tool_choice": "auto", "text": {"format": {"type": "text"}}},
     },
+    "/api/chat": {
+        "messages": [
+            {"role": "assistant", "thinking": "a", "tool_calls": [{"function": CALL["function"]}]},
+            {"role": "tool", "tool_name": "f", "content": "a", "images": []},
+        ],
+        **{"think": "low", "keep_alive": "5m", "format": SCHEMA, "stream": False, "model": "m"},
+    },
+    "/api/generate": {"prompt": "a", "system": "a", "raw": False, "logprobs": True, "suffix": ""},
     "/completion": {"prompt": ["a", 300], "json_schema": SCHEMA, "samplers": ["top_k"]},
     "/v1/completions": {"prompt": "a", "logprobs": 1, "stop": "x", "id_slot": 0},
     "/tokenize": {"content": "a", "with_pieces": True},

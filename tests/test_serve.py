@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from support.command import TIGHTFIT, eventually, has_ended, serving
+from support.command import TIGHTFIT, eventually, has_ended, serving, tightfit
 
 ENDLESS = {"prompt": "a", "ignore_eos": True, "n_predict": 250_000}
 
@@ -107,6 +107,41 @@ def test_the_work_stops_when_the_client_leaves(server, stream):
             server.http.post("/completion", json=ENDLESS, timeout=0.5)
     short = server.http.post("/completion", json={"prompt": "a", "n_predict": 1}, timeout=60)
     assert short.status_code == 200
+
+
+def test_allowed_origins(dense):
+    allowed = ("app://obsidian.md", "chrome-extension://*", "HTTP://localhost:*", "https://a.b:443")
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "x-a"}
+    with serving(dense, *(f"--allow-origin={each}" for each in allowed)) as server:
+        for origin in (
+            "app://obsidian.md",
+            "chrome-extension://abc",
+            "http://localhost:3",
+            "https://a.b",
+        ):
+            preflight = server.http.options("/api/chat", headers=asking | {"origin": origin})
+            failed = server.http.post("/api/chat", content="{", headers={"origin": origin})
+            assert (preflight.status_code, failed.status_code) == (200, 400)
+            assert preflight.headers["access-control-allow-headers"] == "x-a"
+            for each in (preflight, failed):
+                assert each.headers["access-control-allow-origin"] == origin
+        for origin in ("https://a.b.c", "https://axb", "http://localhost.c:3", "null"):
+            for method in ("OPTIONS", "GET"):
+                refused = server.http.request(method, "/props", headers=asking | {"origin": origin})
+                assert (refused.status_code, "--allow-origin" in refused.text) == (403, True)
+                assert "access-control-allow-origin" not in refused.headers
+
+
+@pytest.mark.parametrize(
+    ("origin", "cause"),
+    [
+        *(("*", "--api-key"), ("null", "--api-key"), ("https://*:*", "--api-key")),
+        *(("localhost:3000", "a scheme"), ("http://a.b/app", "without a path")),
+    ],
+)
+def test_an_origin_that_is_none_or_too_wide(dense, origin, cause):
+    done = tightfit("serve", dense, "--allow-origin", origin)
+    assert (done.returncode, cause in done.stderr) == (2, True)
 
 
 def test_api_keys(tiny):

@@ -104,9 +104,7 @@ def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_h
             messages.append({"role": "assistant", "content": "Yes."})
 
     def held():
-        process = server.process
-        handles = process.num_handles() if sys.platform == "win32" else process.num_fds()
-        return handles, len(process.children())
+        return server.open_handles(), len(server.process.children())
 
     with serving(tiny, *FROM_DISK, "-np", "2") as server, ThreadPoolExecutor(16) as pool:
         before = held()

@@ -205,6 +205,13 @@ class Settings:
         parsers.file,
         "FILE",
     )
+    pooling: str | None = _setting(
+        None,
+        "--pooling",
+        "Embed with this pooling, or rerank. Default: what the model's file says.",
+        parsers.one_of("mean", "cls", "last", "rank"),
+        "mean|cls|last|rank",
+    )
     max_tokens: int | None = _setting(
         None,
         "-n --predict --n-predict",
@@ -286,6 +293,24 @@ def as_flags(values: Mapping[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """Bytes of RAM, and of VRAM on all of this machine's cards."""
+
+    ram: int
+    vram: int
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(self.ram + other.ram, self.vram + other.vram)
+
+    def __sub__(self, other: "Memory") -> "Memory":
+        """Never below zero."""
+        return Memory(max(self.ram - other.ram, 0), max(self.vram - other.vram, 0))
+
+    def fits(self, room: "Memory") -> bool:
+        return self.ram <= room.ram and self.vram <= room.vram
+
+
+@dataclass(frozen=True)
 class Goal:
     """What the user asked for. The planner chooses everything else."""
 
@@ -296,3 +321,7 @@ class Goal:
     pager: bool = True
     ceilings: Mapping[str, int] = field(default_factory=dict)  # by device, after it ran out
     vram_margin: int | None = None  # instead of the planner's; negative to go past its estimate
+    # Beside other models: the most that it may take, and the most of that for extras, which are a
+    # longer context than was asked for, more checkpoints and a prompt cache.
+    room: Memory | None = None
+    spare: Memory | None = None

@@ -31,6 +31,12 @@ class Server:
     def status(self):
         return self.http.get("/tightfit/status").raise_for_status().json()
 
+    def models(self, field):
+        return {each["name"]: each[field] for each in self.status()["models"]}
+
+    def open_handles(self):
+        return self.process.num_handles() if sys.platform == "win32" else self.process.num_fds()
+
     def complete(self, prompt, **fields):
         request = {"prompt": prompt, "n_predict": 24, "seed": 1, "temperature": 1}
         request |= {"ignore_eos": True, "return_tokens": True, "cache_prompt": False}

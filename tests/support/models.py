@@ -1,5 +1,6 @@
 """Small models with random weights that the real engine runs, in the layouts that files have."""
 
+import string
 import subprocess
 import sys
 from dataclasses import replace
@@ -100,6 +101,40 @@ def dense(path, architecture="llama", context=2048):
         }
         tensors |= {f"blk.{block}.{name}": shape for name, shape in layer.items()}
     _write_noise(writer, tensors)
+    return path
+
+
+def encoder(path, ranks=False, pooling=gguf.PoolingType.MEAN):
+    """A BERT of 512 positions that makes a token of each letter. It embeds, or else it ranks."""
+    width, hidden, letters = 64, 128, string.ascii_lowercase + string.digits
+    marks = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    vocabulary = [*marks, *letters, *(f"\u2581{each}" for each in letters)]
+    writer = gguf.GGUFWriter(path, "bert")
+    writer.add_block_count(2)
+    writer.add_context_length(512)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(hidden)
+    writer.add_head_count(2)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_causal_attention(False)
+    if pooling and not ranks:
+        writer.add_pooling_type(pooling)
+    writer.add_token_type_count(2)
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(vocabulary)
+    writer.add_token_types([3 if each in marks else 1 for each in vocabulary])
+    for name, number in {"pad": 0, "unk": 1, "bos": 2, "eos": 3, "sep": 3, "mask": 4}.items():
+        getattr(writer, f"add_{name}_token_id")(number)
+    matrices = {"token_embd": (len(vocabulary), width), "position_embd": (512, width)}
+    matrices |= {"token_types": (2, width)}
+    biased = {"token_embd_norm": (width,)} | ({"cls.output": (1, width)} if ranks else {})
+    for block in range(2):
+        layer = {f"attn_{part}": (width, width) for part in ("q", "k", "v", "output")}
+        layer |= {"attn_output_norm": (width,), "layer_output_norm": (width,)}
+        layer |= {"ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+        biased |= {f"blk.{block}.{name}": shape for name, shape in layer.items()}
+    weights = {f"{name}.weight": shape for name, shape in (matrices | biased).items()}
+    _write_noise(writer, weights | {f"{name}.bias": shape[:1] for name, shape in biased.items()})
     return path
 
 

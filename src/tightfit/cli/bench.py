@@ -177,7 +177,7 @@ def _start(loader: Loader, found: Survey, state_folder: Path | None) -> Running:
 
 def _of_model(job: Bench, values: dict[str, Any]) -> Iterator[Result]:
     variants = [(varied, Request.of(single)) for varied, single in sweep(values)]
-    model = variants[0][1].open_model()
+    model = variants[0][1].open_chat_model()
     for varied, request in variants:
         found = survey(model, request.goal, request.setup)
         suited = replace(request, goal=job.suited_goal(found, request.goal))

@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import click
-
+from tightfit.cli.lineup import Entry
 from tightfit.cli.options import Request
 from tightfit.cli.starting import say
 from tightfit.doctor.better import Better
@@ -27,6 +26,7 @@ from tightfit.runtime.survey import parse_workers
 from tightfit.settings import KNOBS
 from tightfit.text import read_stream, read_text
 
+_DOOR = ("host", "port", "api_key")
 _PIPE_SECONDS = 2  # for a first byte: a pipe may be left open by a caller that sends nothing
 
 
@@ -50,19 +50,61 @@ def _is_piped() -> bool:
     return False
 
 
-def model_optional(command: click.Command) -> click.Command:
-    command.params[0] = click.Argument(["model"], required=False)
-    return command
-
-
-def with_script(
+def script_entries(
     file: str, entry: str | None, typed: dict[str, Any], allow_anyone: bool
-) -> dict[str, Any]:
-    """The values of `serve`'s options, with the script's wherever none was typed."""
+) -> tuple[dict[str, Any], list[Entry]]:
+    """Return the values that a script has for the server, and the models that it runs."""
+    source = _open_script(file)
+    every = source.invocations
+    if entry or typed["model"] or len(every) == 1 or not all(each.name for each in every):
+        invocation = _chosen(every, entry)
+        own = _changes(typed, _with_script(file, source, invocation, typed, allow_anyone))
+        door = {name: own.pop(name) for name in _DOOR if name in own}
+        return door, [_entry(invocation, own | {"model": typed["model"] or own["model"]})]
+    entries, keys = [], []
+    for each in every:
+        try:
+            own = _changes(typed, _with_script(f"{each.name} of {file}", source, each, typed, True))
+        except BadInput as error:
+            say(f"{each.name} is not served. {error}")
+            continue
+        keys += [own["api_key"]] if "api_key" in own else []
+        # An entry's address is where llama-swap finds it, and not where clients do.
+        own = {name: value for name, value in own.items() if name not in _DOOR}
+        found = _entry(each, own | {"alias": each.name})
+        other_names = (*found.aliases, *([own["alias"]] if "alias" in own else ()))
+        entries.append(replace(found, aliases=other_names, optional=True))
+    if not entries:
+        raise BadInput(
+            f"No entry of {file} can run here. Name a MODEL, and give --entry one of: "
+            f"{', '.join(str(each.name) for each in every)}."
+        )
+    return {"api_key": ",".join(keys)} if keys else {}, entries
+
+
+def _open_script(file: str) -> Source:
     source = open_source(file)
     if not (source and source.invocations):
         raise BadInput(f"{file} is a log without a command in it. Give --from a launch script.")
-    invocation, request = _chosen(source.invocations, entry), Request.of(typed)
+    return source
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in after.items() if before[name] != value}
+
+
+def _entry(invocation: Invocation, own: dict[str, Any]) -> Entry:
+    for key in invocation.unread:
+        say(f"Left out {key}: tightfit has no such setting.")
+    idle = {"idle_unload": invocation.idle_seconds} if invocation.idle_seconds else {}
+    return Entry(own | idle, invocation.aliases)
+
+
+def _with_script(
+    file: str, source: Source, invocation: Invocation, typed: dict[str, Any], allow_anyone: bool
+) -> dict[str, Any]:
+    """Return the values of `serve`'s options, with the script's wherever none was typed."""
+    request = Request.of(typed)
     given = locate(typed["model"], download=False) if typed["model"] else None
     if given and given.family != invocation.family:
         raise BadInput(

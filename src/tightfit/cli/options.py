@@ -139,6 +139,14 @@ class Request:
         setup = Setup(values["engine"], tuple(dict.fromkeys(sum(values["rpc"], ()))))
         return cls(values["model"], projector, goal, setup, not values["no_profile"])
 
+    def open_chat_model(self, download: bool = True) -> Model:
+        model = self.open_model(download)
+        if self.goal.pinned.get("pooling", model.pooling):
+            raise BadInput(
+                f"{model.name} embeds or reranks, and writes no text. Use it with `tightfit serve`."
+            )
+        return model
+
     def open_model(self, download: bool = True) -> Model:
         if self.setup.engine:  # a mistyped one is reported before any download
             named_driver(self.setup.engine)

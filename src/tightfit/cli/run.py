@@ -35,7 +35,7 @@ def run(prompt: str | None, verbose: bool, as_json: bool, **shared: Any) -> None
         prompt = sys.stdin.read() if prompt == "-" else os.fsencode(prompt).decode(errors="replace")
         if not prompt.strip():
             raise BadInput("The prompt is empty. Give one, or leave it out to chat.")
-    loader = loader_for(request.open_model(), request, verbose)
+    loader = loader_for(request.open_chat_model(), request, verbose)
     running = loader.start(loader.survey())
     with running.engine:
         settings = running.plan.settings

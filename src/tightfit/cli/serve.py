@@ -7,38 +7,49 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from tightfit.cli.config import read_config
 from tightfit.cli.conversations import folder_option
 from tightfit.cli.habits import ModelCommand
-from tightfit.cli.importing import model_optional, with_script
-from tightfit.cli.options import LOOPBACK, Parsed, Request, model_options
-from tightfit.cli.starting import listener_for, offer_better_engine, say, verbose_option
+from tightfit.cli.importing import script_entries
+from tightfit.cli.lineup import Entry, Flags, line_up, stored_entries
+from tightfit.cli.options import LOOPBACK, Parsed, shared_options
+from tightfit.cli.starting import say, verbose_option
 from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
 from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
-from tightfit.runtime.loader import Loader
-from tightfit.server.access import Access
+from tightfit.server.access import Access, parse_origin
 from tightfit.server.gateway import Gateway
 from tightfit.server.runner import Runner
-from tightfit.server.serve import listening
+from tightfit.server.serve import Server, listening
 from tightfit.units import parse_duration, parse_size
 
 
-@model_optional
-@model_options
 @click.command(cls=ModelCommand)
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
+@click.option("--config", metavar="FILE", help="Take models and their settings from a TOML file.")
 @click.option(
     "--from",
     "script",
     metavar="FILE",
-    help="Take the model and the settings from a launch script, less the harmful ones.",
+    help="Take them from a launch script, a preset or llama-swap's file, less the harmful ones.",
 )
-@click.option("--entry", metavar="NAME", help="Which of its commands: a name, or a number from 1.")
+@click.option(
+    "--entry", metavar="NAME", help="Only one of its commands: a name, or a number from 1."
+)
 @click.option("--allow-anyone", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option(
+    "--allow-origin",
+    "origins",
+    type=Parsed(parse_origin, "ORIGIN"),
+    multiple=True,
+    help="Let a web page, an extension or an app call the API, like http://localhost:3000.",
+)
 @click.option(
     "--idle-unload",
     type=Parsed(parse_duration, "TIME"),
-    help="Free the model's memory after this long without a request, like 10m.",
+    help="Free a model's memory after this long without a request, like 10m.",
 )
 @folder_option
 @click.option(
@@ -51,57 +62,81 @@ from tightfit.units import parse_duration, parse_size
 )
 @click.option("--no-conversations", is_flag=True, help="Save and restore none.")
 @verbose_option
-def serve(
-    script: str | None,
-    entry: str | None,
-    allow_anyone: bool,
-    idle_unload: float | None,
-    folder: Path | None,
-    quota: int,
-    no_conversations: bool,
-    verbose: bool,
-    as_json: bool,
-    **shared: Any,
-) -> None:
-    """Serve MODEL with OpenAI's and Anthropic's APIs.
+@click.pass_context
+def serve(click_context: click.Context, /, models: tuple[str, ...], **values: Any) -> None:
+    """Serve each MODEL with OpenAI's, Anthropic's and Ollama's APIs.
 
-    With --json it prints one line with its `url` and `plan` when it is ready. Beside --from,
-    MODEL may be left out, and whatever is typed wins over the script.
+    Several models are loaded on demand, by a request's `model`. Without any, it offers all that are
+    stored. What is typed wins over --config and --from. With --json it prints one line with its
+    `url`, `models` and `plan` when it is ready.
     """
-    if script:
-        has_key = bool(_keys(os.environ.get("TIGHTFIT_API_KEY", "")))
-        shared = with_script(script, entry, shared, allow_anyone or has_key)
-    elif entry:
-        raise BadInput("--entry chooses among the commands of a script. Name that with --from.")
-    elif shared["model"] is None:
-        raise click.UsageError("Missing argument 'MODEL'. Name one, or a script with --from.")
-    host, port, api_key, alias = (shared[name] for name in ("host", "port", "api_key", "alias"))
-    request = Request.of(shared)
-    keys = _keys(os.environ.get("TIGHTFIT_API_KEY", "") if api_key is None else api_key)
-    if api_key is not None and not keys:
-        raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
-
-    store = None if no_conversations else _open_store(folder, quota)
-
-    gateway = Gateway(Access(keys, any_host=allow_anyone), store)
-    host, port = LOOPBACK if host is None else host, 8080 if port is None else port
-    with listening(host, port, gateway, say) as server:
-        model = request.open_model()
-        listener = listener_for(model.name, verbose, gateway.activity.say)
-        loader = Loader(
-            model, request.goal, request.setup, listener, request.uses_profile, alias, store
-        )
-        offer_better_engine(loader)
-        server.start([Runner(loader, gateway.activity, gateway.chat_page, idle_unload)])
-        address = server.address
-        say(f"Serving on {address} (for OpenAI clients: {address}/v1; live: {address}/tightfit)")
-        if as_json and loader.last:
-            click.echo(json.dumps({"url": address, "plan": plan_json(loader.last.plan)}))
+    source = click_context.get_parameter_source
+    typed = {
+        name: value for name, value in values.items() if source(name) is ParameterSource.COMMANDLINE
+    }
+    common, entries = _entries(models, values)
+    flags = Flags(serve.make_context("serve", []).params, typed, common)
+    own = flags.for_server
+    access = Access(_keys(own["api_key"]), own["allow_anyone"], own["origins"])
+    store = None if own["no_conversations"] else _open_store(own["folder"], own["quota"])
+    host = LOOPBACK if own["host"] is None else own["host"]
+    gateway = Gateway(access, store)
+    with listening(host, 8080 if own["port"] is None else own["port"], gateway, say) as server:
+        offered, memory = line_up(entries, flags, store, say, gateway.activity.say)
+        places = gateway.activity, gateway.chat_page
+        runners = [
+            Runner(each.loader, *places, each.idle_seconds, each.aliases, len(offered) > 1)
+            for each in offered
+        ]
+        server.start(runners, memory)
+        _announce(server, own["as_json"])
         server.run()
 
 
-def _keys(listed: str) -> tuple[str, ...]:
-    return tuple(key.strip() for key in listed.split(",") if key.strip())
+serve.params += shared_options()
+
+
+def _entries(models: tuple[str, ...], values: dict[str, Any]) -> tuple[dict[str, Any], list[Entry]]:
+    """Return the values that a file has for all models, and the models."""
+    config, script, entry = values["config"], values["script"], values["entry"]
+    if config and (script or models):
+        raise BadInput("--config names the models itself. Leave out --from and MODEL.")
+    if script:
+        if len(models) > 1:
+            raise BadInput("--from takes one MODEL in place of the script's. Name only one.")
+        is_locked = values["allow_anyone"] or bool(_keys(None))
+        return script_entries(
+            script, entry, values | {"model": next(iter(models), None)}, is_locked
+        )
+    if entry:
+        raise BadInput("--entry chooses among the commands of a script. Name that with --from.")
+    if config:
+        return read_config(Path(config).expanduser(), serve)
+    if entries := [Entry({"model": each}, (each,)) for each in models] or stored_entries(say):
+        return {}, entries
+    raise click.UsageError(
+        "No model is stored. Name a MODEL, or a file of them with --config or --from."
+    )
+
+
+def _announce(server: Server, as_json: bool) -> None:
+    address, scheduler = server.address, server.gateway.scheduler
+    names = [runner.name for runner in scheduler.runners]
+    if len(names) > 1:
+        say(f"Models: {', '.join(names)}")
+    say(f"Serving on {address} (for OpenAI clients: {address}/v1; live: {address}/tightfit)")
+    if as_json:
+        running = scheduler.current.running
+        plan = plan_json(running.plan) if running else None
+        click.echo(json.dumps({"url": address, "plan": plan, "models": names}))
+
+
+def _keys(given: str | None) -> tuple[str, ...]:
+    listed = os.environ.get("TIGHTFIT_API_KEY", "") if given is None else given
+    keys = tuple(key.strip() for key in listed.split(",") if key.strip())
+    if given is not None and not keys:
+        raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
+    return keys
 
 
 def _open_store(folder: Path | None, quota: int) -> Store | None:

@@ -54,7 +54,7 @@ def tune(
     `serve`, `run`, `plan` and `bench` then use them. Give the --context that you will serve with.
     """
     request = Request.of(shared)
-    found = survey(request.open_model(download=not forget), request.goal, request.setup)
+    found = survey(request.open_chat_model(download=not forget), request.goal, request.setup)
     if forget:
         for path, _ in (profiles := profiles_of(found, say)):
             path.unlink()

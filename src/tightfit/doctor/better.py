@@ -40,6 +40,7 @@ _GIVEN_UP_FOR_NINFER = (
     *(("ubatch",), ("cuda_graphs", "host_embeddings"), ("vision_tokens",)),
     *(("spec_type", "draft_tokens"), ("kv_k", "kv_v")),
 )
+_EMBEDDING = ("--embeddings", "--reranking")  # which the model's file tells
 _DONE_ANYWAY = ("--jinja", "--fit", "--load-mode", "--no-mmproj", "--api-key-file")
 
 
@@ -95,6 +96,8 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         for name in ("ubatch", "vision_tokens"):
             if pins.get(name) == getattr(wished, name):
                 del pins[name]
+    if case.model and (case.model.pooling or "pooling" in pins):
+        others = {name: value for name, value in others.items() if name not in _EMBEDDING}
     for name in list(others):
         if name not in _DONE_ANYWAY and not (name == "--device" and launch.cpu_only):
             leave_out(name, "tightfit has no such setting.")

@@ -73,6 +73,8 @@ class Api:
 
     def explain(self, message: str) -> str:
         """A request's error, with the way out where there is one to add."""
+        if "is too large to process" in message:
+            return f"{message.partition('. ')[0]}. Split it, or give the model a larger --context."
         return message
 
     def diagnose(self, log: Sequence[str], exit_status: int | None) -> EngineFailure:

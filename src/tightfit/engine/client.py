@@ -118,6 +118,12 @@ class EngineClient:
     async def prefill(self, tokens: list[int], slot: int) -> None:
         await self._compute("/completion", {"prompt": tokens, "n_predict": 0, "id_slot": slot})
 
+    async def embed(self, inputs: Sequence[str | list[int]]) -> Json:
+        return dict(await self._compute("/v1/embeddings", {"input": inputs}))
+
+    async def rerank(self, request: Json) -> Any:
+        return await self._compute("/v1/rerank", request)
+
     async def save_slot(self, slot: int, filename: str) -> SavedSlot:
         answer = await self._act_on_slot(slot, "save", filename)
         return SavedSlot(answer["n_saved"], answer["n_written"])

@@ -13,6 +13,7 @@ from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.failures import diagnose
 from tightfit.engine.flags import all_overrides
 from tightfit.machine.machine import Gpu
+from tightfit.model.model import POOLINGS
 from tightfit.model.quants import QUANTS
 from tightfit.native.library import kernels_obstacle, library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
@@ -128,6 +129,8 @@ def engine_params(launch: Launch) -> dict[str, Any]:
         "cache_type_v": QUANTS[settings.kv_v].number,
         "flash_attn_type": _FLASH_ATTENTION[settings.flash_attention],
         "rope_scaling_type": _ROPE_SCALING[settings.rope_scaling],
+        "embedding": bool(settings.pooling),
+        "pooling_type": POOLINGS.get(str(settings.pooling)),
         "no_extra_bufts": not settings.repack,
         "load_mode": int(settings.mmap),
         "cache_ram_mib": settings.prompt_cache // MiB,

@@ -72,6 +72,8 @@ def server_flags(
         if name not in skipped:
             flags += _knob(name, settings, dialect)
 
+    if settings.pooling:
+        flags.append(Flag("--embeddings"))
     if dialect.has("--load-mode"):
         flags.append(Flag("--load-mode", "mmap" if settings.mmap else "none"))
     elif not settings.mmap:

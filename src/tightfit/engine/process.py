@@ -36,7 +36,7 @@ class Engine:
         self.key = secrets.token_urlsafe(32)
         self.job: Job | None = None
         self.log = Log()
-        self.stopped = False
+        self.stopped_at: float | None = None
         self._echo = echo
         self.files = FileWatch()
         self._verdict: EngineFailure | None = None  # why we ended it
@@ -66,6 +66,10 @@ class Engine:
     @property
     def alive(self) -> bool:
         return self._verdict is None and self._child.poll() is None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_at is not None
 
     def client(self) -> httpx2.Client:
         """Without a time limit, since a long prompt takes many minutes; and past any proxy."""
@@ -121,7 +125,7 @@ class Engine:
             if hasattr(self, "_child") and self.alive:
                 self._verdict = EngineFailure("stopped", "tightfit is shutting down.")
             self._cleanup.close()
-            self.stopped = True
+            self.stopped_at = self.stopped_at or time.monotonic()
 
     def abort(self, verdict: EngineFailure) -> None:
         """End it as a crash would, with this as the cause."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from tightfit.errors import BadInput
 from tightfit.model.header import Header, Tensor, Value, read_header
@@ -13,6 +13,8 @@ from tightfit.settings import Family
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.I)
 _EXPERT_WEIGHTS = re.compile(r"blk\.\d+\.ffn_(gate|up|down|gate_up)_(ch)?exps\.weight")
+Role = Literal["chat", "embedding", "rerank"]
+POOLINGS = {"mean": 1, "cls": 2, "last": 3, "rank": 4}  # with llama.cpp's numbers
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
@@ -46,6 +48,19 @@ class Model:
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"])
 
+    @property
+    def is_causal(self) -> bool:
+        return self.metadata.get(f"{self.architecture}.attention.causal") is not False
+
+    @property
+    def pooling(self) -> str | None:
+        """How it makes one vector or score of an input. None for a model that writes text."""
+        if "cls.weight" in self.tensors or "cls.output.weight" in self.tensors:
+            return "rank"
+        stated = self.metadata.get(f"{self.architecture}.pooling_type")
+        unstated = "mean" if "bert" in self.architecture else None
+        return next((name for name, number in POOLINGS.items() if number == stated), unstated)
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for shard in self.shards for tensor in shard.header.tensors}
@@ -55,6 +70,10 @@ class Model:
         """All that its header says. It does not tell two sets of weights with one header apart."""
         tensors = [(each.name, each.shape, each.type) for each in self.tensors.values()]
         return sorted(self.metadata.items()), tensors
+
+
+def role_of(pooling: str | None) -> Role:
+    return "chat" if pooling is None else "rerank" if pooling == "rank" else "embedding"
 
 
 def holds_experts(tensor: Tensor) -> bool:

@@ -38,6 +38,7 @@ class Layer:
     # The most floats alive at once for each token, besides the residual stream:
     mixing_activations: int  # in attention or the recurrent step
     ffn_activations: int
+    caches: bool = True  # an encoder keeps nothing from one batch to the next
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, for the planner's caches
@@ -58,6 +59,7 @@ class Shape:
     experts_used: int
     projector_bytes: int
     known: bool
+    pooling: str | None = None
     drafts_always_loaded: bool = False  # as older engines do
 
 
@@ -112,6 +114,7 @@ def shape_of(model: Model) -> Shape:
         experts_used=max(keys.number("expert_used_count", index) for index in range(blocks)),
         projector_bytes=model.projector.weight_bytes if model.projector else 0,
         known=model.architecture in _KNOWN,
+        pooling=model.pooling,
     )
 
 
@@ -145,6 +148,7 @@ def _layer(model: Model, keys: _Keys, index: int, tensors: list[Tensor]) -> Laye
         state_bytes=4 * (history + state * inner) if recurrent else 0,
         mixing_activations=2 * (convolved + inner) if recurrent else attending,
         ffn_activations=_feed_forward_activations(keys, index, tensors),
+        caches=model.is_causal or not model.pooling,
     )
 
 

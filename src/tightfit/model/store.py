@@ -11,7 +11,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -143,6 +143,20 @@ class Shelf:
         stale = {place.name for place in self.folder.glob("*@*") if _label(place.name) in labels}
         for name in (stale | _places(before.values())) - _places(entries.values()):
             shutil.rmtree(self.folder / safe_name(name), ignore_errors=True)
+
+
+def stored_models(say: Callable[[str], None]) -> Iterator[tuple[Model, tuple[str, ...]]]:
+    """Yield each whole model with the names that would fetch it. `say` is told of the others."""
+    for record in sorted((home() / "models").glob("*/record.json")):
+        shelf, repo = Shelf(record.parent.name), record.parent.name.replace("--", "/")
+        try:
+            entries = shelf.entries()
+            for entry in dict.fromkeys(entries.values()):
+                quants = [quant for quant, each in entries.items() if each == entry]
+                specs = [f"{repo}:{entry.quant}", *([repo] if "" in quants else ())]
+                yield shelf.open(entry), tuple(specs)
+        except TightfitError as error:
+            say(f"A model of {repo} is passed over. {error}")
 
 
 def safe_name(name: str) -> str:

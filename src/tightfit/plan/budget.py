@@ -11,7 +11,7 @@ from tightfit.plan.caches import (
     state_bytes,
 )
 from tightfit.plan.calibration import load_key
-from tightfit.plan.compute import Graph, graph_of
+from tightfit.plan.compute import Graph, graph_of, outputs_of
 from tightfit.plan.expert_cache import smallest_expert_cache
 from tightfit.plan.layout import HOST, Layout, layout_of
 from tightfit.plan.plan import RAM, Budget, Tier
@@ -95,7 +95,7 @@ class _Sizes:
             + _PER_THREAD * settings.threads
             + _PER_CONTEXT_TOKEN * settings.total_context
             + self._graph.ffn // 4  # the kernels' quantised copy of their input
-            + 4 * shape.vocabulary * settings.slots * (1 + settings.draft_tokens)  # the logits
+            + 4 * shape.vocabulary * outputs_of(settings)  # the logits
             + (_MAPPED_PER_LAYER * len(shape.layers) if settings.paged else 0)
             + (_DRIVER_ON_HOST if any(not gpu.remote for gpu in rig.gpus) else 0),
         )

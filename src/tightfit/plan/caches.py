@@ -36,7 +36,7 @@ def cells(layer: Layer, settings: Settings) -> int:
 
 def kv_bytes(layer: Layer, settings: Settings) -> int:
     row = _row_bytes(layer.key_width, settings.kv_k) + _row_bytes(layer.value_width, settings.kv_v)
-    return row * cells(layer, settings) * streams(settings)
+    return row * cells(layer, settings) * streams(settings) if layer.caches else 0
 
 
 def state_bytes(layer: Layer, settings: Settings) -> int:

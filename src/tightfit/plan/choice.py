@@ -108,13 +108,15 @@ def add_caches(placer: Placer, placed: Settings) -> Settings:
     rig = placer.rig
     each = checkpoint_bytes(rig.shape, placed) * placed.slots
     if "checkpoints" not in placer.pinned and each:
-        more = budget_for(rig, placed).ram.free // 4 // each
+        more = max(budget_for(rig, placed).ram.free, 0) // 4 // each
         placed = replace(placed, checkpoints=min(placed.checkpoints + more, _MOST_CHECKPOINTS))
     if "prompt_cache" not in placer.pinned:
         budget = budget_for(rig, placed)
         full = budget.ram.checkpoints + sum(
             tier.kv + tier.state for tier in (budget.ram, *budget.gpus)
         )
-        size = min(budget.ram.free // 2, _CONVERSATIONS_CACHED * full, _LARGEST_PROMPT_CACHE)
+        size = min(
+            max(budget.ram.free, 0) // 2, _CONVERSATIONS_CACHED * full, _LARGEST_PROMPT_CACHE
+        )
         placed = replace(placed, prompt_cache=size // MiB * MiB)
     return placed

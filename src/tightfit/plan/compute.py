@@ -41,6 +41,11 @@ class Graph:
         return max(self.masks + max(attention, self.recurrent, ffn) + hole, self.logits)
 
 
+def outputs_of(settings: Settings) -> int:
+    """Return how many of a batch's tokens get logits."""
+    return settings.batch if settings.pooling else settings.slots * (1 + settings.draft_tokens)
+
+
 def graph_of(
     shape: Shape, layers: tuple[Layer, ...], settings: Settings, engine: Capabilities
 ) -> Graph:
@@ -54,7 +59,8 @@ def graph_of(
     else:
         mask, host_mask = (2, 2) if lean else (6, 4)
     residual = _RESIDUAL_COPIES * shape.width
-    outputs = settings.slots * (1 + settings.draft_tokens) if lean else tokens
+    outputs = outputs_of(settings) if lean else tokens
+    outputs *= any(layer.caches for layer in layers)  # an encoder computes no logits
     return Graph(
         inputs=tokens * (host_mask * sum(lengths) + 8 * shape.width),
         masks=tokens * mask * sum(lengths),

@@ -28,8 +28,8 @@ def explain_shortfall(plan: Plan, goal: Goal) -> str:
         lines.append(f"It fits with {'; or with '.join(map(as_flags, plan.nearest))}.")
     ways = []
     if budget.ram_shortfall:
-        limited = goal.ram == budget.ram.capacity
-        needed = -(-budget.ram.used // MiB)
+        limited = goal.ram and budget.ram.capacity in (goal.ram, goal.room and goal.room.ram)
+        needed = -(-((goal.ram or 0) - budget.ram.free) // MiB)
         ways.append(f"raise --ram to {needed}M" if limited else _more_ram(plan.machine))
     if budget.vram_shortfall:
         ways.append("raise --vram" if goal.vram else "close programs that use the GPU")
@@ -49,18 +49,18 @@ def _more_ram(machine: Machine) -> str:
 
 def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Iterator[str]:
     settings, budget = plan.settings, plan.budget
-    if not shape.known and not budget.measured:
+    if not (shape.known or budget.measured or settings.pooling):
         yield (
             "tightfit does not know this architecture, so its cache sizes may be off. "
             "`tightfit plan --check` asks the engine."
         )
-    if goal.ram and goal.ram > budget.ram.capacity:
+    if goal.ram and min(goal.ram, goal.room.ram if goal.room else goal.ram) > budget.ram.capacity:
         yield (
             f"--ram allows {format_size(goal.ram)}, but only {format_size(budget.ram.capacity)} "
             "can be spared now, so the plan uses that."
         )
     vram = sum(tier.capacity for tier in budget.gpus)
-    if goal.vram and 0 < vram < goal.vram:
+    if goal.vram and 0 < vram < min(goal.vram, goal.room.vram if goal.room else goal.vram):
         yield f"--vram allows {format_size(goal.vram)}, but only {format_size(vram)} can be used."
     if budget.gpus and not any(tier.used for tier in budget.gpus):
         yield "Nothing is put on the GPU."

@@ -8,7 +8,7 @@ from tightfit.plan.layout import HOST, layout_of, loaded_layers
 from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig
 from tightfit.plan.vram import fill_gpus, with_all_dense_layers
-from tightfit.settings import Settings
+from tightfit.settings import Memory, Settings
 from tightfit.units import MiB
 
 # The GPU expert cache has to hold this many tokens' experts to be worth more than whole layers.
@@ -27,6 +27,13 @@ class Placer:
     def __init__(self, rig: Rig, pinned: frozenset[str], can_page: bool) -> None:
         self.rig, self.pinned, self._can_page = rig, pinned, can_page
         self._placed: dict[Settings, tuple[Settings, Budget]] = {}
+
+    def within(self, used: Budget, spare: Memory) -> "Placer":
+        """Return a placer that has no more memory than is `used` and `spare`."""
+        each = spare.vram // (len(used.gpus) or 1)
+        vram = tuple(min(tier.capacity, tier.used + each) for tier in used.gpus)
+        rig = replace(self.rig, ram=min(self.rig.ram, used.ram.used + spare.ram), vram=vram)
+        return Placer(rig, self.pinned, self._can_page)
 
     def place(self, settings: Settings) -> Settings:
         """If nothing fits, the placement that comes closest."""

@@ -18,6 +18,7 @@ from tightfit.plan.choice import (
     most_frugal,
 )
 from tightfit.plan.concessions import list_concessions
+from tightfit.plan.embedding import embedding_goal
 from tightfit.plan.messages import explain_shortfall, notices
 from tightfit.plan.placement import Placer
 from tightfit.plan.plan import Capabilities, Plan
@@ -43,6 +44,7 @@ def make_plan(
     calibration: Calibration | None = None,
 ) -> Plan:
     shape = replace(shape, drafts_always_loaded=not engine.skips_unused_mtp)
+    goal = embedding_goal(shape, goal)
     capacities = ram_capacity(machine, goal), vram_capacities(machine, goal)
     rig = Rig(shape, machine.gpus, *capacities, engine, calibration or Calibration())
     placer, wished = _set_out(rig, machine, goal)
@@ -57,11 +59,12 @@ def make_plan(
         return replace(plan, problem=explain_shortfall(plan, goal))
 
     concessions = tuple(list_concessions(placer, chosen, wished))
+    for_extras = placer.within(placer.budget(chosen), goal.spare) if goal.spare else placer
     if not concessions:
-        chosen = lengthen_context(placer, chosen)
+        chosen = lengthen_context(for_extras, chosen)
     settings = placer.prefer_gpu_expert_cache(chosen)
     if not settings.paged and all(concession.tier != "ram" for concession in concessions):
-        settings = add_caches(placer, settings)
+        settings = add_caches(for_extras, settings)
     plan = Plan(machine, settings, budget_for(rig, settings), concessions, longest_context=longest)
     return replace(
         plan, notices=tuple(notices(shape, plan, goal, engine)), speed=estimate_speed(shape, plan)

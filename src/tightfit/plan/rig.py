@@ -6,7 +6,7 @@ from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.shape import Shape
 from tightfit.plan.calibration import Calibration
 from tightfit.plan.plan import RAM, Capabilities
-from tightfit.settings import Goal
+from tightfit.settings import Goal, Memory
 from tightfit.units import GiB, MiB
 
 # Left free for the desktop's ups and downs and the allocator's luck. Windows does not fail when
@@ -32,11 +32,17 @@ class Rig:
         return next((index for index in local if self.vram[index]), local[0] if local else None)
 
 
+def capacity_of(machine: Machine, goal: Goal) -> Memory:
+    cards = zip(machine.gpus, vram_capacities(machine, goal), strict=True)
+    return Memory(ram_capacity(machine, goal), sum(size for gpu, size in cards if not gpu.remote))
+
+
 def ram_capacity(machine: Machine, goal: Goal) -> int:
     """What is available less a margin for the rest of the system, under the user's ceiling."""
     margin = min(max(machine.ram_available // 20, 256 * MiB), GiB)
     usable = max(machine.ram_available - margin, 0)
-    return min(usable, goal.ram or usable, goal.ceilings.get(RAM, usable))
+    room = goal.room.ram if goal.room else usable
+    return min(usable, room, goal.ram or usable, goal.ceilings.get(RAM, usable))
 
 
 def vram_capacities(machine: Machine, goal: Goal) -> tuple[int, ...]:
@@ -45,6 +51,7 @@ def vram_capacities(machine: Machine, goal: Goal) -> tuple[int, ...]:
     sizes = [max(gpu.vram - gpu.vram_used - margin, 0) for gpu in machine.gpus]
     local = [index for index, gpu in enumerate(machine.gpus) if not gpu.remote]
     left = sum(sizes) if goal.vram is None else goal.vram
+    left = min(left, goal.room.vram) if goal.room else left
     for rank, index in enumerate(sorted(local, key=lambda index: -sizes[index])):
         share = min(sizes[index], left)
         sizes[index] = share if rank == 0 or share >= _LEAST_USEFUL else 0

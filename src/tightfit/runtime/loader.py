@@ -8,7 +8,7 @@ from typing import Any
 from tightfit.conversations.store import Store
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import DoesNotFit
-from tightfit.model.model import Model
+from tightfit.model.model import Model, Role, role_of
 from tightfit.model.ninfer import open_file
 from tightfit.plan.plan import Plan
 from tightfit.runtime.continuity import keeping, keeping_cache_types
@@ -16,7 +16,7 @@ from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.recovery import after_running_out
 from tightfit.runtime.survey import Setup, Survey, survey
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Goal, Memory, Settings
 
 
 @dataclass(eq=False)
@@ -32,11 +32,23 @@ class Loader:
     store: Store | None = None
     state_folder: Path | None = None  # for saved slots, where there is no store
     last: Running | None = field(default=None, init=False)
+    expected: Plan | None = field(
+        default=None, init=False
+    )  # beside other models, at its next start
     _usual: Settings | None = field(default=None, init=False)  # those of a start with no shortage
 
     @property
     def name(self) -> str:
         return self.alias or self.model.name
+
+    @property
+    def role(self) -> Role:
+        return role_of(self.goal.pinned.get("pooling", self.model.pooling))
+
+    @property
+    def stays(self) -> bool:
+        """Whether it keeps its memory when other models want some."""
+        return self.role != "chat"
 
     def reopen(self) -> Model:
         """Read the model's headers again. Raises BadInput unless its files are whole."""
@@ -49,13 +61,15 @@ class Loader:
             self.model = self.reopen()
         return survey(self.model, self.goal, self.setup)
 
+    def plan(self, found: Survey, room: Memory, spare: Memory, as_before: bool = True) -> Plan:
+        """Return the plan that a start beside other models would have."""
+        goal, _ = self._goals(found, replace(self.goal, room=room, spare=spare), _say_nothing)
+        return found.plan(self._as_before(found, goal) if as_before else goal)
+
     def start(self, found: Survey, cancelled: Callable[[], bool] | None = None) -> Running:
         """Start with the tuned profile if there is one, and without it if that fails."""
-        say = (lambda _: None) if self.last else self.listener.notice
-        plain = self._after_last_engine(found)
-        if self.store and not self._usual:
-            plain = keeping_cache_types(self.store, found, plain, say)
-        tuned = tuned_goal(found, plain, say) if self.uses_profile and not plain.ceilings else plain
+        say = _say_nothing if self.last else self.listener.notice
+        tuned, plain = self._goals(found, self._after_last_engine(found), say)
         if tuned != plain:
             try:
                 return self._launch(found, tuned, cancelled)
@@ -63,6 +77,13 @@ class Loader:
                 cause = str(error).splitlines()[0]
                 self.listener.notice(f"{cause}\nStarting again without the tuned profile.")
         return self._launch(found, plain, cancelled)
+
+    def _goals(self, found: Survey, goal: Goal, say: Callable[[str], None]) -> tuple[Goal, Goal]:
+        """Return the goal with the tuned profile, and without it."""
+        if self.store and not self._usual:
+            goal = keeping_cache_types(self.store, found, goal, say)
+        is_tuned = self.uses_profile and not goal.ceilings
+        return tuned_goal(found, goal, say) if is_tuned else goal, goal
 
     def _after_last_engine(self, found: Survey) -> Goal:
         """Ask for less memory if the last engine ran out of it. A shortage before that is over."""
@@ -94,3 +115,7 @@ class Loader:
     def _announce(self, plan: Plan) -> None:
         if not self.last or plan.settings != self.last.plan.settings:
             self.listener.planned(plan)
+
+
+def _say_nothing(message: str) -> None:
+    pass

@@ -77,6 +77,15 @@ class Survey:
         notices += [RPC_WARNING] if self.setup.rpc else []
         return replace(plan, notices=(*plan.notices, *notices))
 
+    def suits(self, model: Model, goal: Goal, setup: Setup) -> bool:
+        """Whether a survey for that model would find the same engine and machine."""
+        has_cards = bool(usable_gpus(self.description.devices))
+        same_cards = not has_cards or bool(self.machine.gpus) == (goal.vram != 0)
+        return (model.family, setup) == (self.model.family, self.setup) and same_cards
+
+    def for_model(self, model: Model) -> "Survey":
+        return replace(self, model=model, machine=probe(model.path, self.machine.gpus))
+
     def origin(self, settings: Settings, rotated: bool = True) -> Origin:
         return origin_of(self.model, self.description.version, self.driver.path, settings, rotated)
 

@@ -1,13 +1,19 @@
 """Who may use the gateway."""
 
 import ipaddress
+import re
 import secrets
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from tightfit.errors import BadInput
 from tightfit.server.refusal import Refusal
+
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://(\*|[\w.~-]+|\[[0-9a-f:.]+\])(:\d{1,5}|:\*)?/?", re.A)
+_USUAL_PORTS = {"http": ":80", "https": ":443"}  # which a browser leaves out
+_EVERY_PAGE = ("*", "null", "http://*", "https://*")  # any page can make its origin `null`
 
 
 def is_loopback(host: str) -> bool:
@@ -17,15 +23,45 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost" or host.lower().endswith(".localhost")
 
 
+def parse_origin(text: str) -> str:
+    """Return an origin as a browser would send it."""
+    if (plain := text.strip().lower()) in ("*", "null", "file://"):
+        return plain
+    if not (match := _ORIGIN.fullmatch(plain)):
+        raise BadInput(
+            f"{text!r} is not an origin. Give a scheme and a host without a path, like "
+            "http://localhost:3000 or app://obsidian.md."
+        )
+    scheme, host, port = match.groups("")
+    return f"{scheme}://{host}{'' if port == _USUAL_PORTS.get(scheme) else port}"
+
+
 @dataclass(frozen=True)
 class Access:
     keys: tuple[str, ...] = ()
     any_host: bool = False  # the user has opened it to the network without a key
+    origins: tuple[str, ...] = ()  # in which a `*` stands for any host or any port
+
+    def __post_init__(self) -> None:
+        broad = [each for each in self.origins if each.startswith(_EVERY_PAGE)]
+        if broad and not self.keys:
+            raise BadInput(
+                f"--allow-origin {broad[0]} would let every web page use the model and read the "
+                "start of each prompt. Name the origin, or add --api-key KEY."
+            )
+
+    @property
+    def origin_pattern(self) -> str:
+        patterns = (re.escape(each).replace(r"\*", "[^:]+") for each in self.origins)
+        return ".*" if "*" in self.origins else f"(?i:{'|'.join(patterns)})"
 
     def check(self, request: Request, public: bool) -> None:
+        is_preflight = request.method == "OPTIONS"  # which never carries a key
         if not self.keys:
-            self._check_browser(request)
-        elif not (public or self._has_key(request)):
+            self._check_host(request)
+        if is_preflight or not self.keys:
+            self._check_origin(request)
+        if self.keys and not (public or self._has_key(request)):
             raise Refusal(401, "Invalid API Key. Send it as `Authorization: Bearer KEY`.")
 
     def trusts(self, request: Request) -> bool:
@@ -44,20 +80,25 @@ class Access:
             for key in self.keys
         )
 
-    def _check_browser(self, request: Request) -> None:
-        """Without a key, any web page that the user opens could otherwise reach the server."""
-        host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
-        name = _hostname(f"//{host}")
-        # A page can point its own domain at this machine, but not an address or a reserved name.
+    def _check_host(self, request: Request) -> None:
+        """A page can point its domain at this machine, but not an address or a reserved name."""
+        name = _hostname(f"//{(host := request.headers.get('host', 'localhost'))}")
         if not (self.any_host or is_loopback(name) or _is_address(name) or _is_internal(name)):
-            raise Refusal(
-                403, f"This server does not answer to the name {host!r} unless it has an --api-key."
+            message = (
+                f"This server does not answer to the name {host!r} unless it has an --api-key."
             )
-        if origin and origin.partition("://")[2] != host:
-            raise Refusal(
-                403,
-                f"A web page at {origin!r} may not use this server. Call it from a program.",
+            raise Refusal(403, message, cause=message)
+
+    def _check_origin(self, request: Request) -> None:
+        """Without a key, any web page that the user opens could otherwise reach the server."""
+        origin = request.headers.get("origin")
+        is_foreign = origin and origin.partition("://")[2] != request.headers.get("host")
+        if origin and is_foreign and not re.fullmatch(self.origin_pattern, origin):
+            message = (
+                f"A web page or an app at {origin!r} may not use this server. To let it in, start "
+                "tightfit with --allow-origin and that origin."
             )
+            raise Refusal(403, message, cause=message)
 
 
 def _hostname(url: str) -> str:

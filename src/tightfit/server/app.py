@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -19,7 +21,26 @@ def application(gateway: Gateway) -> ASGIApp:
         for each in ROUTES
         for path in each.paths.split()
     ]
-    return Router(routes, redirect_slashes=False)
+    router = Router(routes, redirect_slashes=False)
+    return _with_cors(router, gateway.access.origin_pattern) if gateway.access.origins else router
+
+
+def _with_cors(router: ASGIApp, pattern: str) -> ASGIApp:
+    """Other origins go straight to the routes, whose refusal names the way out."""
+    cors = CORSMiddleware(
+        router,
+        allow_origin_regex=pattern,
+        allow_methods=("GET", "HEAD", "POST"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=("retry-after",),
+    )
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        is_allowed = cors.is_allowed_origin(Headers(scope=scope).get("origin", ""))
+        await (cors if is_allowed else router)(scope, receive, send)
+
+    return choose
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,21 @@
 """The engine's routes that need no translation. Slot and file actions are never among them."""
 
+import re
+
 import httpx2
 
 from tightfit.engine.client import Answer
+from tightfit.model.model import Role
 from tightfit.server.apis.call import encode, model_of
 from tightfit.server.chat_page import plain
 from tightfit.server.gateway import Visit
 from tightfit.server.oversize import check_size
 from tightfit.server.refusal import Refusal
-from tightfit.server.runner import Runner, State
+from tightfit.server.runner import Runner
 from tightfit.server.scheduler import replayed
 
+_MODEL_IN_A_FORM = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n){0,3}\r\n([^\r\n]{1,500})')
+_NO_PAGE_YET = b"tightfit is running. The chat page appears once a model is loaded. See /tightfit."
 _REQUEST_HEADERS = (b"accept", b"content-type")
 # Not the engine's CORS headers, which invite every web page.
 _RESPONSE_HEADERS = (
@@ -21,7 +26,8 @@ _RESPONSE_HEADERS = (
 
 @replayed
 async def forward(visit: Visit) -> None:
-    async with visit.gateway.scheduler.acquire(model_of(visit.fields)) as runner:
+    role: Role | None = None if visit.path.endswith("tokenize") else "chat"
+    async with visit.gateway.scheduler.acquire(model_of(visit.fields), role) as runner:
         check_size(visit.fields, runner.settings.context)
         addressed = runner.engine.process.api.addressed(visit.fields)
         await _pass_on(visit, runner, encode(addressed) if addressed else visit.body)
@@ -30,27 +36,44 @@ async def forward(visit: Visit) -> None:
 @replayed
 async def transcribe(visit: Visit) -> None:
     """Pass on a form with audio, for which the engine picks a slot."""
-    async with visit.gateway.scheduler.acquire(None) as runner, runner.slots.use_all():
+    field = _MODEL_IN_A_FORM.search(visit.body)
+    name = field[1].decode(errors="replace") if field else None
+    async with visit.gateway.scheduler.acquire(name) as runner, runner.slots.use_all():
         await _pass_on(visit, runner, visit.body)
 
 
 async def chat_page(visit: Visit) -> None:
-    """Serve a file from what was kept, or from an engine that runs anyway."""
-    gateway, headers = visit.gateway, visit.request.headers
-    runners = [each for each in gateway.scheduler.runners if each.running]
-    if not (answer := gateway.chat_page.files.get(visit.path)):
-        if runners and not any(each.engine.has("/") for each in runners):
-            runners[0].require_route("GET", visit.path)
-        live = [each for each in runners if each.state is State.READY and each.engine.has("/")]
-        if not live:
-            raise Refusal(503, "This file comes from the engine, and none is loaded now.")
-        answer = await gateway.chat_page.fetch(live[0].engine, visit.path)
+    answer, headers = await _page_file(visit), visit.request.headers
     own = httpx2.Headers(answer.headers)
     if "gzip" not in headers.get("accept-encoding", ""):
         own.pop("content-encoding", None)
         answer = Answer(answer.status, own.raw, plain(answer))
     is_known = "etag" in own and own["etag"] == headers.get("if-none-match")
     _write(visit, answer._replace(status=304, body=b"") if is_known else answer)
+
+
+async def _page_file(visit: Visit) -> Answer:
+    """Take it from what was kept, or from an engine that runs anyway."""
+    gateway, scheduler = visit.gateway, visit.gateway.scheduler
+    if kept := gateway.chat_page.files.get(visit.path):
+        return kept
+    first = scheduler.find(None, None)
+    is_opened = visit.path == "/" and "text/html" in visit.request.headers.get("accept", "")
+    if (
+        is_opened
+        and not first.running
+        and (not gateway.access.keys or gateway.access.trusts(visit.request))
+    ):
+        async with first.use():  # the page talks to this model, and cannot start without it
+            pass
+    for runner in scheduler.runners:
+        if runner.is_ready and runner.engine.has("/"):
+            return await gateway.chat_page.fetch(runner.engine, visit.path)
+    if first.running:
+        first.require_route("GET", visit.path)
+    if visit.path == "/":
+        return Answer(200, [(b"content-type", b"text/plain")], _NO_PAGE_YET)
+    raise Refusal(503, "This file comes from the engine, and none is loaded now.")
 
 
 async def _pass_on(visit: Visit, runner: Runner, body: bytes) -> None:

@@ -27,6 +27,7 @@ _NO_TOOL_CALLS = (
 async def answer(scheduler: Scheduler, call: Call, entry: Entry, reply: Reply) -> None:
     """Take a request through its model, its prompt and its slot to the engine."""
     async with scheduler.acquire(call.model) as runner:
+        runner.keep_for(call.keep_alive)
         request, prompt = await _read_prompt(runner, call, entry)
         length = entry.prompt_tokens or 0
         async with (
@@ -43,7 +44,12 @@ async def answer(scheduler: Scheduler, call: Call, entry: Entry, reply: Reply) -
 
 async def generate(parse: Callable[[str, Json], Call], visit: Visit) -> None:
     """Handle a route that generates. `parse` is its API."""
-    call, gateway, reply = parse(visit.path, visit.fields), visit.gateway, visit.reply
+    await run_call(parse(visit.path, visit.fields), visit)
+
+
+async def run_call(call: Call, visit: Visit) -> None:
+    """Answer a call, while the status shows it and fillers keep its connection alive."""
+    gateway, reply = visit.gateway, visit.reply
     runner = gateway.scheduler.find(call.model)
     reply.streams = call.streams
     keep_alive = asyncio.create_task(reply.keep_alive(call.filler))
@@ -64,7 +70,7 @@ async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Json, 
     runner.require_route("POST", call.path)
     await check_prompt(engine, request, settings.context)
     if request.get("tools") and not runner.parses_tool_calls:
-        runner.activity.warn(_NO_TOOL_CALLS)
+        runner.warn(_NO_TOOL_CALLS)
         request = {name: request[name] for name in request if name not in _TOOL_FIELDS}
     if engine.has("/tokenize"):
         read = chat_prompt if call.is_chat else raw_prompt

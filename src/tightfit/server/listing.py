@@ -1,11 +1,14 @@
-"""The routes that describe the models. Front ends poll them, so they never load one."""
+"""The routes that describe the models. Front ends poll them, so they keep none loaded."""
+
+from contextlib import suppress
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from tightfit.engine.api import Json
 from tightfit.server.gateway import Gateway
 from tightfit.server.refusal import Refusal
-from tightfit.server.runner import State
+from tightfit.server.runner import Runner, State
 
 
 async def health(gateway: Gateway, request: Request) -> Response:
@@ -21,17 +24,33 @@ async def health(gateway: Gateway, request: Request) -> Response:
 
 
 async def models(gateway: Gateway, request: Request) -> Response:
-    return JSONResponse(gateway.scheduler.find(None).listing)
+    gateway.scheduler.require_open()
+    if len(runners := gateway.scheduler.runners) == 1 and runners[0].listing:
+        return JSONResponse(runners[0].listing)
+    return JSONResponse({"object": "list", "data": [_entry(runner) for runner in runners]})
 
 
 async def one_model(gateway: Gateway, request: Request) -> Response:
-    listed = {each["id"]: each for each in gateway.scheduler.find(None).listing["data"]}
-    if (id := request.path_params["id"]) not in listed:
-        raise Refusal(404, f"There is no model {id!r} here, only {', '.join(listed)}.")
-    return JSONResponse(listed[id])
+    (scheduler := gateway.scheduler).require_open()
+    if not (runner := scheduler.named(id := request.path_params["id"])):
+        names = ", ".join(each.name for each in scheduler.runners)
+        raise Refusal(404, f"There is no model {id!r} here, only {names}.")
+    return JSONResponse(_entry(runner))
 
 
 async def props(gateway: Gateway, request: Request) -> Response:
-    runner = gateway.scheduler.find(None)
+    """Only an engine knows these, so a model that has never been loaded has none."""
+    runner = gateway.scheduler.find(name := request.query_params.get("model"), None)
+    runner = runner if name or runner.running else gateway.scheduler.current
+    if not runner.running:
+        raise Refusal(503, f"{runner.name} has not been loaded yet. Send it a request first.")
     runner.require_route("GET", "/props")
     return JSONResponse(runner.props)
+
+
+def _entry(runner: Runner) -> Json:
+    created = 0
+    with suppress(OSError):
+        created = int(runner.loader.model.path.stat().st_mtime)
+    own = {"id": runner.name, "object": "model", "created": created, "owned_by": "tightfit"}
+    return dict(runner.listing["data"][0]) | {"id": runner.name} if runner.listing else own

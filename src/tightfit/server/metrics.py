@@ -34,6 +34,8 @@ class Metrics:
         self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "tightfit", "registry": self._registry}
         self._requests = Counter("requests", "Requests for tokens.", ("route", "outcome"), **own)
+        self._by_model = Counter("model_requests", "The same.", ("model", "outcome"), **own)
+        self._tokens = Counter("model_tokens", "Tokens by their kind.", ("model", "kind"), **own)
         self._restores = Counter("restores", "Requests that began from a saved state.", **own)
         self._first_token = Histogram(
             "first_token_seconds", "From arrival.", buckets=_FIRST_TOKEN_BUCKETS, **own
@@ -42,6 +44,9 @@ class Metrics:
 
     def count(self, request: dict[str, Any]) -> None:
         self._requests.labels(request["route"], request["state"]).inc()
+        self._by_model.labels(request["model"], request["state"]).inc()
+        for kind in ("prompt", "reused", "output"):
+            self._tokens.labels(request["model"], kind).inc(request[f"{kind}_tokens"] or 0)
         self._restores.inc(request["restored"])
         if request["first_token_seconds"] is not None:
             self._first_token.observe(request["first_token_seconds"])
@@ -71,6 +76,7 @@ class _FromStatus(Collector):
         yield CounterMetricFamily("tightfit_engine_crashes", "Engines lost.", status["restarts"])
         for field, (name, help) in _PAGER_TOTALS.items() if status.get("pager") else ():
             yield CounterMetricFamily(f"tightfit_{name}", help, status["pager"][field])
+        yield from _by_model(status["models"])
         if plan := status.get("plan"):
             memory = GaugeMetricFamily(
                 "tightfit_planned_bytes", "The plan's memory.", labels=("device", "part")
@@ -80,3 +86,26 @@ class _FromStatus(Collector):
                 for part, size in tier.items():
                     memory.add_metric((device, part), size)
             yield memory
+
+
+def _by_model(models: list[dict[str, Any]]) -> Iterator[Metric]:
+    ready = GaugeMetricFamily("tightfit_model_ready", "Whether it is loaded.", labels=["model"])
+    waiting = GaugeMetricFamily(
+        "tightfit_model_waiting", "Requests for its load.", labels=["model"]
+    )
+    loads = CounterMetricFamily("tightfit_model_loads", "Engines started.", labels=["model"])
+    crashes = CounterMetricFamily("tightfit_model_crashes", "Engines lost.", labels=["model"])
+    memory = GaugeMetricFamily(
+        "tightfit_model_planned_bytes", "Its plan, while it is loaded.", labels=["model", "memory"]
+    )
+    for model in models:
+        name, is_up = model["name"], bool(model["engine"] and model["engine"]["pid"])
+        ready.add_metric([name], model["state"] == "ready")
+        waiting.add_metric([name], model["waiting"])
+        loads.add_metric([name], model["loads"])
+        crashes.add_metric([name], model["restarts"])
+        plan = model["plan"] if is_up else {"ram": {}, "gpus": []}
+        for kind, tiers in (("RAM", [plan["ram"]]), ("VRAM", plan["gpus"])):
+            used = (size for tier in tiers for part, size in tier.items() if part != "capacity")
+            memory.add_metric([name, kind], sum(used))
+    yield from (ready, waiting, loads, crashes, memory)

@@ -13,13 +13,13 @@ from tightfit.server.pictures import MEDIA_PARTS
 from tightfit.server.refusal import Refusal
 from tightfit.units import KiB, MiB, format_size
 
-_USUAL_BYTES, _MOST_BYTES = 6, 24  # for each token of the context
+_USUAL_BYTES_PER_TOKEN, MOST_BYTES_PER_TOKEN = 6, 24
 _PIECE = 16 * KiB  # characters
 _MEDIA = (*MEDIA_PARTS, "source", "multimodal_data")
 
 
 def largest_text(context: int) -> int:
-    return max(_MOST_BYTES * context, MiB)
+    return max(MOST_BYTES_PER_TOKEN * context, MiB)
 
 
 def check_size(request: Json, context: int) -> None:
@@ -35,7 +35,7 @@ async def check_prompt(engine: EngineClient, request: Json, context: int) -> Non
     """Count a long prompt piece by piece, and stop as soon as it is past the context."""
     texts = _texts(request)
     size = sum(map(_size, texts))
-    if size > max(_USUAL_BYTES * context, _PIECE) and engine.has("/tokenize"):
+    if size > max(_USUAL_BYTES_PER_TOKEN * context, _PIECE) and engine.has("/tokenize"):
         text, count = "\n".join(texts), -len(texts)
         for start in range(0, len(text), _PIECE):
             with suppress(EngineRefusal):

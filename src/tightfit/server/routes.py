@@ -8,13 +8,16 @@ from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tightfit.server import listing, status
+from tightfit.server import listing, ollama_routes, status
 from tightfit.server.apis.chat import ChatCall
+from tightfit.server.apis.embeddings import EmbeddingCall
 from tightfit.server.apis.framing import SSE, Framing
 from tightfit.server.apis.messages_answer import MessagesCall
+from tightfit.server.apis.ollama import OLLAMA, EmbedCall, OlderEmbedCall
 from tightfit.server.apis.raw import RawCall
 from tightfit.server.apis.responses_answer import ResponsesCall
 from tightfit.server.chat_page import FILE
+from tightfit.server.embed import embed, rerank
 from tightfit.server.forward import chat_page, forward, transcribe
 from tightfit.server.gateway import Gateway, Visit
 from tightfit.server.generate import generate
@@ -69,6 +72,7 @@ ROUTES = (
     Work("POST", "/v1/chat/completions/input_tokens /chat/completions/input_tokens", forward),
     Work("POST", "/v1/responses/input_tokens /responses/input_tokens", forward),
     Work("POST", "/v1/audio/transcriptions /audio/transcriptions", transcribe),
+    Work("POST", "/v1/embeddings", partial(embed, EmbeddingCall)),
     View("GET", "/v1/models /models", listing.models),
     View("GET", "/v1/models/{id:path}", listing.one_model),
     # Anthropic
@@ -77,8 +81,18 @@ ROUTES = (
     # llama.cpp
     Work("POST", "/completion /completions /infill", partial(generate, RawCall)),
     Work("POST", "/tokenize /detokenize /apply-template /v1/chat/completions/control", forward),
+    Work("POST", "/v1/rerank /v1/reranking /rerank /reranking", rerank),
     View("GET", "/props", listing.props),
     View("GET", "/health /v1/health", listing.health, public=True),
+    # Ollama
+    Work("POST", "/api/chat /api/generate", ollama_routes.generate, OLLAMA),
+    Work("POST", "/api/embed", partial(embed, EmbedCall), OLLAMA),
+    Work("POST", "/api/embeddings", partial(embed, OlderEmbedCall), OLLAMA),
+    Work("POST", "/api/show", ollama_routes.show, OLLAMA),
+    View("GET", "/api/tags", ollama_routes.tags, OLLAMA),
+    View("GET", "/api/ps", ollama_routes.loaded, OLLAMA),
+    View("GET", "/api/version", ollama_routes.api_version, OLLAMA),
+    View(None, "/api/{rest:path}", ollama_routes.unknown, OLLAMA),
     # tightfit
     View("GET", "/tightfit/status", status.as_json),
     View("GET", "/metrics", status.as_metrics),

@@ -34,6 +34,7 @@ class State(StrEnum):
     LOADING = auto()
     RELOADING = auto()
     READY = auto()
+    DRAINING = auto()  # it finishes its requests, and then makes room for another model
     STALLED = auto()  # its engine has work, and makes no progress
     RESTARTING = auto()  # its engine ended, or the next did not start
     STOPPED = auto()
@@ -46,14 +47,23 @@ class Runner:
     slots: SlotPool
 
     def __init__(
-        self, loader: Loader, activity: Activity, chat_page: ChatPage, idle_seconds: float | None
+        self,
+        loader: Loader,
+        activity: Activity,
+        chat_page: ChatPage,
+        idle_seconds: float | None = None,
+        aliases: tuple[str, ...] = (),
+        has_company: bool = False,
     ) -> None:
-        self.loader, self.name, self.activity = loader, loader.name, activity
+        self.loader, self.name, self.role = loader, loader.name, loader.role
+        self.names = (self.name, *aliases)
+        self._activity, self._prefix = activity, f"{self.name}: " if has_company else ""
         self.state = State.UNLOADED
         self.running: Running | None = None  # the latest engine, even if it has ended
         self.problem: str | None = None  # why the last engine ended, or the next did not start
-        self.restarts = 0
-        self.idle_seconds, self.last_used = idle_seconds, time.monotonic()
+        self.loads = self.restarts = 0
+        self.idle_seconds = self._usual_idle_seconds = idle_seconds
+        self.last_used = time.monotonic()
         self.users: set[Ticket] = set()
         self.waiting: list[Ticket] = []  # for an engine, in order
         self.cliff = CliffWatch()
@@ -69,12 +79,22 @@ class Runner:
         return self.running.plan.settings
 
     @property
+    def context(self) -> int | None:
+        """The tokens that a request gets, if that has been planned yet."""
+        plan = self.running.plan if self.running else self.loader.expected
+        return plan.settings.context if plan else None
+
+    @property
     def is_loaded(self) -> bool:
         return self.running is not None and not self.running.engine.stopped
 
     @property
     def is_up(self) -> bool:
-        return self.state in (State.READY, State.STALLED)
+        return self.state in (State.READY, State.DRAINING, State.STALLED)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state is State.READY
 
     @property
     def is_damaged(self) -> bool:
@@ -91,11 +111,11 @@ class Runner:
 
     @property
     def is_wanted(self) -> bool:
-        return bool(self.waiting) or self.state is State.RESTARTING
+        return bool(self.waiting) or self.state in (State.LOADING, State.RESTARTING)
 
     @property
     def why_nothing_is_saved(self) -> str | None:
-        if not self.running:
+        if not (self.running and self.loader.store):
             return None
         if not self.engine.has("/slots"):
             name = self.running.engine.api.name
@@ -115,10 +135,22 @@ class Runner:
                 "The live page is at /tightfit.",
             )
 
+    def warn(self, message: str) -> None:
+        self._activity.warn(self._prefix + message)
+
+    def keep_for(self, seconds: float | None) -> None:
+        """Let a client say how long the model may be idle, until it is next unloaded."""
+        self.idle_seconds = self.idle_seconds if seconds is None else seconds
+
+    def drain(self, wanted_gone: bool) -> None:
+        """A draining model takes no new requests, and is unloaded after its last."""
+        if self.state in (State.READY, State.DRAINING):
+            self.state = State.DRAINING if wanted_gone else State.READY
+
     def note_speed(self, entry: Entry) -> None:
         alone = entry.ran_alone(self.settings.slots)
         if entry.timings and (warning := self.cliff.note(entry.timings, alone)):
-            self.activity.warn(warning)
+            self.warn(warning)
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[None]:
@@ -152,30 +184,40 @@ class Runner:
         except BaseException:
             running.engine.stop()
             raise
+        self.loads += 1
         if not is_first:
-            self.activity.say("The engine is ready again.")
-        elif self.loader.store and (reason := self.why_nothing_is_saved):
-            self.activity.say(reason)
+            self._say("The engine is ready again.")
+        elif reason := self.why_nothing_is_saved:
+            self._say(reason)
         self.state, self.problem, self.last_used = State.READY, None, time.monotonic()
         self._admit()
 
-    async def load_failed(self, problem: str) -> None:
-        self.state, self.problem = State.RESTARTING, problem
-        message = f"The engine could not be started again, and tightfit keeps trying. {problem}"
-        self._answer_waiting(Refusal(503, message))
-        await self._back_off(problem)
+    async def load_failed(self, problem: str, keeps_trying: bool) -> None:
+        self.state, self.problem = State.RESTARTING if keeps_trying else State.UNLOADED, problem
+        if self.is_loaded:
+            await asyncio.to_thread(self.engine.process.stop)
+        if keeps_trying:
+            message = f"The engine could not be started again, and tightfit keeps trying. {problem}"
+            self._answer_waiting(Refusal(503, message))
+            await self._back_off(problem)
+        else:
+            self._answer_waiting(Refusal(503, f"{self.name} could not be loaded. {problem}"))
+            self.warn(problem)
 
     async def watch(self) -> None:
-        """Return once the engine has gone, because it ended, hung or was idle."""
+        """Return once the engine has gone, because it ended, hung, was idle or was in the way."""
         process, started = self.engine.process, time.monotonic()
         while process.alive:
-            if self._is_idle():
-                self.state = State.UNLOADED
+            if not self.users and (reason := self._reason_to_go()):
+                self.state, self.idle_seconds = State.UNLOADED, self._usual_idle_seconds
                 await self._chat_page.keep(self.engine)
                 await self._unload()
-                self.activity.say("Unloaded the idle model. The next request loads it again.")
+                self._say(f"Unloaded {reason}. The next request loads it again.")
                 return
-            self.state = State.STALLED if self.engine.watchdog.is_stalled else State.READY
+            if self.engine.watchdog.is_stalled:
+                self.state = State.STALLED
+            elif self.state is State.STALLED:
+                self.state = State.READY
             if self.is_damaged:
                 await self._restart_once_whole()
             self._admit()
@@ -203,7 +245,7 @@ class Runner:
             transfer = await asyncio.to_thread(
                 lambda: Transfer(engine, store, running.model, self.name, settings, running.origin)
             )
-            keeper = Keeper(transfer, self.activity.warn)
+            keeper = Keeper(transfer, self.warn)
         self._earlier_failures = self.failures
         self.running, self.listing, self.props = running, listing, props
         self.engine, self.slots, self._unloading = engine, SlotPool(engine, settings, keeper), None
@@ -218,16 +260,15 @@ class Runner:
         try:
             await asyncio.to_thread(self.loader.reopen)
         except (TightfitError, OSError):
-            self.activity.warn(f"{problem} It is loaded again once it is whole.")
-            if waiting == self.waiting:  # a later request may have come after the repair
+            self.warn(f"{problem} It is loaded again once it is whole.")
+            if self.is_ready and waiting == self.waiting:  # a later one may be after the repair
                 self._let_in()
             await asyncio.sleep(4 * TICK_SECONDS)
         else:
             self.engine.abort(EngineFailure("model-file-changed", problem))
 
     def _admit(self) -> None:
-        is_ready = self.state is State.READY and self.engine.process.alive
-        if self.waiting and is_ready and not self.is_damaged:
+        if self.waiting and self.is_ready and self.engine.process.alive and not self.is_damaged:
             self._let_in()
 
     def _let_in(self) -> None:
@@ -243,10 +284,15 @@ class Runner:
     def _is_stopped(self) -> bool:
         return self.state is State.STOPPED
 
-    def _is_idle(self) -> bool:
-        if self.users or self.idle_seconds is None:
-            return False
-        return time.monotonic() - self.last_used >= self.idle_seconds
+    def _reason_to_go(self) -> str | None:
+        if self.state is State.DRAINING:
+            return "to make room for another model"
+        idle = 0 if self.waiting else time.monotonic() - self.last_used
+        is_due = self.idle_seconds is not None and idle > self.idle_seconds
+        return "the idle model" if is_due else None
+
+    def _say(self, message: str) -> None:
+        self._activity.say(self._prefix + message)
 
     async def _unload(self) -> None:
         """A shutdown that comes during the saves joins them, and does not cut them off."""
@@ -260,7 +306,7 @@ class Runner:
             while self.users:
                 await asyncio.sleep(TICK_SECONDS)
             if not await self.slots.close(saving=engine.process.alive):
-                self.activity.warn(f"{engine.process.failure()}\nThe last turns were not saved.")
+                self.warn(f"{engine.process.failure()}\nThe last turns were not saved.")
         finally:
             deadline.cancel()
             await asyncio.to_thread(engine.process.stop)
@@ -268,5 +314,5 @@ class Runner:
     async def _back_off(self, cause: str) -> None:
         self._delay = min(max(2 * self._delay, _FIRST_DELAY), _LONGEST_DELAY)
         later = f" in {format_duration(self._delay)}" if self._delay >= 1 else ""
-        self.activity.warn(f"{cause}\nStarting the engine again{later}.")
+        self.warn(f"{cause}\nStarting the engine again{later}.")
         await asyncio.sleep(self._delay)

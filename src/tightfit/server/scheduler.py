@@ -1,4 +1,4 @@
-"""Which model answers a request, and when a model is loaded."""
+"""Which model answers a request, and which models are loaded."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -8,25 +8,38 @@ from typing import Any, ParamSpec
 
 from tightfit.engine.client import EngineLost, EngineRefusal
 from tightfit.errors import TightfitError
-from tightfit.server.refusal import Refusal
-from tightfit.server.runner import Runner
+from tightfit.model.model import Role
+from tightfit.runtime.sharing import NOTHING, SharedMemory, size_of, to_evict
+from tightfit.runtime.survey import Survey
+from tightfit.server.refusal import Refusal, describe_bug
+from tightfit.server.runner import TICK_SECONDS, Runner, State
+from tightfit.settings import Memory
 
 _MOST_ENGINES = 3  # that one request may see end before it reaches one
+_KINDS = {"chat": "a chat model", "embedding": "an embedding model", "rerank": "a reranker"}
 P = ParamSpec("P")
 
 
 class Scheduler:
+    """It loads one model at a time, in the order that they were asked for."""
+
+    _memory: SharedMemory
+
     def __init__(self) -> None:
-        self.runners: list[Runner] = []
+        self.runners: list[Runner] = []  # the chat models first
         self.is_started = False
         self.stopping = asyncio.Event()
+        self._loading = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self, runners: list[Runner]) -> None:
-        """Raises what keeps a model from loading."""
-        self.runners = runners
-        for runner in runners:
-            await self._load(runner)
+    async def start(self, runners: list[Runner], memory: SharedMemory) -> None:
+        """Load the embedding models, and a chat model if there is only one. Raises if one fails."""
+        self.runners, self._memory = sorted(runners, key=lambda each: each.role != "chat"), memory
+        self._tasks = [starting] if (starting := asyncio.current_task()) else []
+        for runner in reversed(self.runners):
+            if self._is_resident(runner):
+                runner.state = State.LOADING
+                await self._load(runner)
         self._tasks = [asyncio.create_task(self._keep(runner)) for runner in runners]
         self.is_started = True
 
@@ -37,35 +50,115 @@ class Scheduler:
             task.cancel()
         await asyncio.gather(*(runner.stop() for runner in self.runners))
 
+    @property
+    def current(self) -> Runner:
+        """The chat model that was used last, for what can describe only one."""
+        chats = self.of_role("chat") or self.runners
+        return max(chats, key=lambda each: (each.is_up, each.last_used if each.running else 0))
+
+    def of_role(self, role: Role | None) -> list[Runner]:
+        return [runner for runner in self.runners if role in (None, runner.role)]
+
     def require_open(self) -> None:
         if self.stopping.is_set():
             raise Refusal(503, "tightfit is shutting down.")
         if not self.is_started:
             raise Refusal(503, "Loading model")
 
-    def find(self, name: str | None) -> Runner:
+    def named(self, name: str) -> Runner | None:
+        """Ollama's clients add `:latest`, and ignore case."""
+        loose = name.lower().removesuffix(":latest")
+        exact = (each for each in self.runners if name in each.names)
+        near = (each for each in self.runners if loose in map(str.lower, each.names))
+        return next(exact, None) or next(near, None)
+
+    def find(self, name: str | None, role: Role | None = "chat") -> Runner:
+        """The only model of a role answers to any name, and the first answers to none."""
         self.require_open()
-        return self.runners[0]
+        if name and (runner := self.named(name)):
+            if role in (None, runner.role):
+                return runner
+            wanted = ", ".join(each.name for each in self.of_role(role)) or "there is none here"
+            raise Refusal(
+                400,
+                f"{runner.name} is {_KINDS[runner.role]}. Name {_KINDS[role or 'chat']}: {wanted}.",
+            )
+        if not (suited := self.of_role(role or self.runners[0].role)):
+            raise Refusal(
+                404, f"This server lacks {_KINDS[role or 'chat']}. Add one to `tightfit serve`."
+            )
+        if name and len(suited) > 1:
+            names = ", ".join(each.name for each in self.of_role(role))
+            message = f"There is no model {name[:200]!r} here, only {names}."
+            raise Refusal(404, message, {"param": "model"})
+        return suited[0]
 
     @asynccontextmanager
-    async def acquire(self, name: str | None) -> AsyncIterator[Runner]:
+    async def acquire(self, name: str | None, role: Role | None = "chat") -> AsyncIterator[Runner]:
         """Yield the model of that name once it is loaded. It stays so while the context lasts."""
-        async with (runner := self.find(name)).use():
+        async with (runner := self.find(name, role)).use():
             yield runner
+
+    def _is_resident(self, runner: Runner) -> bool:
+        """Whether no other model ever needs its memory."""
+        return runner.loader.stays or len(self.of_role("chat")) == 1
 
     async def _keep(self, runner: Runner) -> None:
         """Run a model's whole life: load it when it is wanted, and watch it until it has gone."""
         while True:
-            if runner.is_loaded:
-                await runner.watch()
-            await runner.until_wanted()
             try:
-                await self._load(runner)
+                if runner.is_loaded:
+                    await runner.watch()
+                await runner.until_wanted()
+                async with self._loading:
+                    await self._load(runner)
             except (TightfitError, OSError, EngineLost, EngineRefusal) as error:
-                await runner.load_failed(str(error))
+                await runner.load_failed(str(error), keeps_trying=self._is_resident(runner))
+            except Exception as error:  # or its requests would wait for ever
+                await runner.load_failed(describe_bug(error), keeps_trying=False)
 
     async def _load(self, runner: Runner) -> None:
-        await runner.load(await asyncio.to_thread(runner.loader.survey))
+        try:
+            found = await self._make_room(runner)
+        finally:
+            for other in self.runners:
+                other.drain(False)
+        if found:
+            await runner.load(found)
+        else:
+            runner.state = State.UNLOADED
+
+    async def _make_room(self, runner: Runner) -> Survey | None:
+        """Wait until the models in its way have gone. None if it is no longer worth that."""
+        memory, loader, is_cancelled = self._memory, runner.loader, self.stopping.is_set
+        if len(self.runners) == 1:
+            if not runner.running:
+                return memory.first_survey(loader)
+            return await asyncio.to_thread(memory.survey, loader, is_cancelled)
+        need = await asyncio.to_thread(memory.allot, loader)
+        free: Memory | None = None  # as measured, since other programs take memory too
+        while runner.is_wanted:
+            loaded = self._evictable()
+            unpromised = memory.room_for(loader) - sum(loaded.values(), NOTHING)
+            victims = to_evict(need, unpromised, loaded) or to_evict(need, free or need, loaded)
+            if victims and not runner.waiting:  # a restart that nobody waits for
+                break
+            for other in loaded:
+                other.drain(other in victims)
+            if victims:
+                await asyncio.sleep(TICK_SECONDS)
+                free = free if self._evictable().keys() == loaded.keys() else None
+                continue
+            found = await asyncio.to_thread(memory.survey, loader, is_cancelled)
+            if not to_evict(need, free := memory.free(found), self._evictable()):
+                return found
+        return None
+
+    def _evictable(self) -> dict[Runner, Memory]:
+        """The idle ones first, and of those the one that was used longest ago."""
+        loaded = [each for each in self.runners if each.is_loaded and not each.loader.stays]
+        loaded.sort(key=lambda each: (bool(each.users), each.is_ready, each.last_used))
+        return {each: size_of(each.running.plan) for each in loaded if each.running}
 
 
 def replayed(

@@ -1,13 +1,14 @@
 """The main thread of a server. It prints and takes signals, while the gateway's thread works."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tightfit.errors import BadInput
+from tightfit.runtime.sharing import SharedMemory
 from tightfit.server.access import is_loopback
 from tightfit.server.app import application
 from tightfit.server.gateway import Gateway
@@ -24,8 +25,8 @@ class Server:
     _submit: Submit
     _say: Callable[[str], None]
 
-    def start(self, runners: Sequence[Runner]) -> None:
-        self._wait_for(self._submit(self.gateway.scheduler.start(list(runners))))
+    def start(self, runners: list[Runner], memory: SharedMemory) -> None:
+        self._wait_for(self._submit(self.gateway.scheduler.start(runners, memory)))
 
     def run(self) -> NoReturn:
         while True:

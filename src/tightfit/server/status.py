@@ -30,7 +30,7 @@ async def _status(gateway: Gateway) -> Json:
     scheduler, activity, store, saved = gateway.scheduler, gateway.activity, gateway.store, None
     with suppress(OSError):  # which saving reports
         saved = await asyncio.to_thread(store_json, store, _CONVERSATIONS_SHOWN) if store else None
-    runner = scheduler.runners[0] if scheduler.is_started else None
+    runner = scheduler.current if scheduler.is_started else None
     open_requests = list(reversed(activity.open.values()))
     if saved:
         saved["stopped"] = runner and runner.why_nothing_is_saved
@@ -44,6 +44,24 @@ async def _status(gateway: Gateway) -> Json:
         "requests": [entry.as_json() for entry in (*open_requests, *activity.ended)],
         "conversations": saved,
         **(_engine_fields(runner) if runner else {}),
+        "models": [_model_fields(each) for each in scheduler.runners],
+    }
+
+
+def _model_fields(runner: Runner) -> Json:
+    fields = {"engine": None, "plan": None, "pager": None, "kernels": None} | _engine_fields(runner)
+    fields.pop("model", None)
+    return fields | {
+        "name": runner.name,
+        "path": str(runner.loader.model.path),
+        "role": runner.role,
+        "state": runner.state,
+        "problem": runner.problem,
+        "context": runner.context,
+        "loads": runner.loads,
+        "restarts": runner.restarts,
+        "busy": len(runner.users),
+        "waiting": len(runner.waiting),
     }
 
 

@@ -37,6 +37,10 @@ class Invocation:
     breaks: tuple[Break, ...] = ()
     folder: str = ""
     container: Container | None = None
+    # What llama-swap's file says beside the command:
+    aliases: tuple[str, ...] = ()
+    idle_seconds: int | None = None
+    unread: tuple[str, ...] = ()  # its other keys
 
     @property
     def family(self) -> Family:

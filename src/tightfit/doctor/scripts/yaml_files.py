@@ -18,6 +18,10 @@ from tightfit.errors import BadInput
 _MACRO = re.compile(r"\$\{([\w.-]{1,99})\}")
 _WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\|\.exe\b")
 _DEEPEST = 8  # macros within macros, and mappings merged into mappings
+_READ_OR_NEEDLESS = (
+    *("models", "macros", "cmd", "env", "aliases", "ttl", "globalTTL", "name", "description"),
+    *("proxy", "checkEndpoint", "healthCheckTimeout", "startPort", "cmdStop", "logLevel"),
+)
 ASSIGNED_PORT = f"{UNKNOWN}${{PORT}}"
 
 
@@ -30,13 +34,20 @@ def read_yaml(text: str) -> Iterator[Invocation]:
         place = f"Line {mark.line + 1}" if mark else "The file"
         raise BadInput(f"{place} is not valid YAML. Check its indentation and quotes.") from None
     macros = Variables()
+    untold = [key for key in top if key not in _READ_OR_NEEDLESS]
     for name, node in _mapping(top.get("models")).items():
         entry = _mapping(node)
         defined = _mapping(top.get("macros")) | _mapping(entry.get("macros"))
-        yield from _swapped(name, entry, {key: _text(x) for key, x in defined.items()}, macros)
+        for found in _swapped(name, entry, {key: _text(x) for key, x in defined.items()}, macros):
+            ttl = _text(entry.get("ttl") or top.get("globalTTL"))
+            seconds = int(ttl) if re.fullmatch("[0-9]{1,9}", ttl) else None
+            aliases = tuple(_entries(entry.get("aliases")))
+            unread = [f"{key} of {name}" for key in entry if key not in _READ_OR_NEEDLESS]
+            unread, untold = [*unread, *untold], []  # the file's own go with its first entry
+            yield replace(found, aliases=aliases, idle_seconds=seconds, unread=tuple(unread))
     for name, node in _mapping(top.get("services")).items():
-        if found := _service(name, node):
-            yield found
+        if service := _service(name, node):
+            yield service
 
 
 def _swapped(

@@ -20,6 +20,7 @@ _INT32 = 2**31 - 1
 
 class Call(ABC):
     is_chat = False
+    keep_alive: float | None = None  # seconds for which the client wants the model kept
 
     def __init__(self, path: str, request: Json, streams: bool) -> None:
         self.path, self.request = path, _within_32_bits(request)  # for the engine

@@ -21,6 +21,7 @@ const WARNING_SECONDS = 900;
 const byId = (id) => document.getElementById(id);
 const drawn = new Map();
 let layers = [];
+let chosen = null; // the name of the model that is shown, or null for the one used last
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -69,7 +70,10 @@ function showState(state) {
 }
 
 function showHeading({ model, engine, plan }) {
-  if (!plan) return;
+  if (!plan) {
+    write("model", model?.name ?? "");
+    return write("settings", "");
+  }
   const { context, slots, kv_k, kv_v, threads, ubatch } = plan.settings;
   document.title = `${model.name} · tightfit`;
   write("model", model.name);
@@ -117,7 +121,10 @@ function tier([name, { capacity, ...sizes }]) {
 }
 
 function showMemory({ plan, conversations }) {
-  if (!plan) return;
+  if (!plan) {
+    fill("concessions", [], () => []);
+    return fill("tiers", null, () => [element("p", "quiet", "No plan is in use yet.")]);
+  }
   const tiers = [
     ...plan.gpus.map((gpu, index) => [plan.devices[index].name, gpu]),
     ["RAM", plan.ram],
@@ -163,7 +170,7 @@ const numberCell = (text, kind = "") => element("td", `number ${kind}`, text);
 const saidCell = (title) => Object.assign(element("td", "said", title), { title });
 
 function rowsOr(nothing, rows) {
-  const note = Object.assign(element("td", "quiet", nothing), { colSpan: 10 });
+  const note = Object.assign(element("td", "quiet", nothing), { colSpan: 11 });
   return rows.length ? rows : [element("tr", "", note)];
 }
 
@@ -184,6 +191,7 @@ function requestRow(request) {
     "tr",
     "",
     element("td", "quiet", clock(request.started)),
+    element("td", "if-several", request.model),
     saidCell(request.title),
     stateCell(request),
     numberCell(count(request.prompt_tokens)),
@@ -215,7 +223,39 @@ function showConversations({ conversations: store }) {
   fill("conversations", store?.saved ?? [], (all) => rowsOr("None.", all.map(conversationRow)));
 }
 
-function show(status) {
+function modelRow({ name, role, state, problem, context, ram, vram, requests, loads, isChosen }) {
+  const button = Object.assign(element("button", "name", name), { ariaPressed: String(isChosen) });
+  button.addEventListener("click", () => {
+    chosen = chosen === name ? null : name;
+    refresh();
+  });
+  return element(
+    "tr",
+    "",
+    element("td", "", button),
+    element("td", "quiet", role),
+    Object.assign(element("td", state, state), { title: problem ?? "" }),
+    ...[count(context), ram ? size(ram) : "–", vram ? size(vram) : "–", count(requests), count(loads)].map((text) =>
+      numberCell(text),
+    ),
+  );
+}
+
+function showModels({ models, model }) {
+  const used = (tiers) => tiers.flatMap(({ capacity, ...parts }) => Object.values(parts)).reduce((a, b) => a + b, 0);
+  const rows = models.map(({ name, role, state, problem, context, engine, plan, busy, waiting, loads }) => {
+    const [ram, vram] = engine?.pid ? [used([plan.ram]), used(plan.gpus)] : [0, 0];
+    const isChosen = name === model?.name;
+    return { name, role, state, problem, context, ram, vram, requests: busy + waiting, loads, isChosen };
+  });
+  byId("several").hidden = models.length < 2;
+  document.body.classList.toggle("several", models.length > 1);
+  fill("models", rows, (all) => all.map(modelRow));
+}
+
+function show(whole) {
+  const own = whole.models.find(({ name }) => name === chosen);
+  const status = own ? { ...whole, ...own, model: own, waiting: whole.waiting } : whole;
   const recent = status.warnings.filter(({ time }) => Date.now() / 1000 - time < WARNING_SECONDS);
   fill("warnings", recent.slice(-3), (all) =>
     all.map(({ time, message }) => element("li", "", element("small", "", clock(time)), message)),
@@ -223,7 +263,9 @@ function show(status) {
   showState(status.state);
   write("queue", status.waiting ? `${status.waiting} waiting` : "");
   fill("requests", status.requests, (all) => rowsOr("None yet.", all.map(requestRow)));
-  for (const part of [showHeading, showFigures, showMemory, showExperts, showConversations]) part(status);
+  for (const part of [showHeading, showModels, showFigures, showMemory, showExperts, showConversations]) {
+    part(status);
+  }
 }
 
 async function refresh() {

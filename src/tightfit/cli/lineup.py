@@ -1,0 +1,154 @@
+"""The models that `serve` offers: from its arguments, a file or the store, each with its flags."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tightfit.cli.options import Request
+from tightfit.cli.starting import listener_for, offer_better_engine
+from tightfit.conversations.store import Store
+from tightfit.errors import BadInput, DoesNotFit, TightfitError
+from tightfit.model.model import Model, role_of
+from tightfit.model.store import stored_models
+from tightfit.runtime.loader import Loader
+from tightfit.runtime.sharing import SharedMemory
+from tightfit.settings import Goal
+
+Values = Mapping[str, Any]  # of `serve`'s options, by their names
+Say = Callable[[str], None]
+# Beside chat models, the other common flags are not meant for an embedding model.
+_FOR_EVERY_MODEL = ("threads", "batch_threads", "engine", "ram", "verbose")
+_FOR_ONE_MODEL = {"alias": "--alias", "mmproj": "--mmproj"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    values: Values  # its own, with `model`
+    aliases: tuple[str, ...] = ()
+    optional: bool = False  # nobody named it, so one that cannot run is passed over
+    model: Model | None = None  # if it is open already
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What was typed wins over a model's own values, and those over a file's common ones."""
+
+    defaults: Values
+    typed: Values
+    common: Values = field(default_factory=dict)
+
+    @property
+    def for_server(self) -> dict[str, Any]:
+        return {**self.defaults, **self.common, **self.typed}
+
+    def for_model(self, own: Values, is_helper: bool = False) -> dict[str, Any]:
+        """A helper embeds or reranks beside a chat model, to which it leaves the GPU."""
+        shared = {**self.common, **self.typed}
+        if is_helper:
+            kept = {name: shared[name] for name in _FOR_EVERY_MODEL if name in shared}
+            on_gpu = own.get("gpu_layers") or own.get("vram")
+            values = {**self.defaults, **kept, "vram": shared.get("vram") if on_gpu else 0, **own}
+        else:
+            values = {**self.defaults, **self.common, **own, **self.typed}
+        for name in ("ram", "vram"):  # a model's own ceiling lies within the server's
+            if None not in (ceilings := (own.get(name), shared.get(name))):
+                values[name] = min(ceilings)  # type: ignore[type-var]
+        return values
+
+
+@dataclass(frozen=True)
+class Offered:
+    loader: Loader
+    aliases: tuple[str, ...]
+    idle_seconds: float | None
+    optional: bool
+
+
+def stored_entries(say: Say) -> list[Entry]:
+    """A model is called after its file, or after its repository where two files share a name."""
+    found = list(stored_models(say))
+    names = [model.name.lower() for model, _ in found]
+    return [
+        Entry(
+            {"model": str(model.path)}
+            | ({"alias": specs[0]} if names.count(model.name.lower()) > 1 else {}),
+            specs,
+            optional=True,
+            model=model,
+        )
+        for model, specs in found
+    ]
+
+
+def line_up(
+    entries: Sequence[Entry], flags: Flags, store: Store | None, say: Say, notice: Say
+) -> tuple[list[Offered], SharedMemory]:
+    """Open the models, fetching them if need be, and see that each can run.
+
+    `say` prints now, and `notice` is for what a model has to tell while it is served.
+    """
+    opened = []
+    for entry in entries:
+        with _blaming(entry.values["model"], entry.optional, len(entries), say):
+            values = flags.for_model(entry.values)
+            opened.append((entry, entry.model or Request.of(values).open_model(), values))
+    chats = [
+        e for e, model, values in opened if role_of(values["pooling"] or model.pooling) == "chat"
+    ]
+    for name, flag in _FOR_ONE_MODEL.items():
+        if flags.for_server[name] and len(chats or opened) > 1:
+            raise BadInput(f"{flag} is for one model. Give each of several its own in --config.")
+
+    offered = []
+    for entry, model, values in opened:
+        if chats and entry not in chats:
+            values, model = (
+                flags.for_model(entry.values, is_helper=True),
+                replace(model, projector=None),
+            )
+        request, name = Request.of(values), values["alias"] or model.name
+        listener = listener_for(name, values["verbose"], notice)
+        loader = Loader(model, request.goal, request.setup, listener, request.uses_profile, name)
+        loader.store = store if loader.role == "chat" else None
+        offered.append(Offered(loader, entry.aliases, values["idle_unload"], entry.optional))
+    _check_names(offered)
+    if offered:
+        offer_better_engine(
+            next((e for e in offered if e.loader.role == "chat"), offered[0]).loader
+        )
+    return _measured(offered, Goal(ram=flags.for_server["ram"], vram=flags.for_server["vram"]), say)
+
+
+def _measured(offered: list[Offered], limits: Goal, say: Say) -> tuple[list[Offered], SharedMemory]:
+    memory, count = SharedMemory(limits), len(offered)
+    for each in sorted(offered, key=lambda each: not each.loader.stays):
+        with _blaming(each.loader.name, each.optional, count, say):
+            memory.add(each.loader, shares=count > 1)
+    if not (usable := [each for each in offered if each.loader in memory.loaders]):
+        raise DoesNotFit("None of the models can run here.")
+    for each in usable if count > 1 else ():
+        memory.allot(each.loader)  # so that its context can be told before it is loaded
+    return usable, memory
+
+
+def _check_names(offered: Sequence[Offered]) -> None:
+    names = [each.loader.name.lower() for each in offered]
+    if twice := next(
+        (each.loader.name for each in offered if names.count(each.loader.name.lower()) > 1), None
+    ):
+        raise BadInput(f"Two models are called {twice!r}. Give each its own name in --config.")
+
+
+@contextmanager
+def _blaming(name: str, optional: bool, among: int, say: Say) -> Iterator[None]:
+    """Name the model that an error is about, if there are several."""
+    try:
+        yield
+    except TightfitError as error:
+        if optional and among > 1:
+            say(f"{name} is not served. {error}")
+            return
+        if among > 1 and name not in str(error):
+            error.args = (f"{name}: {error}",)
+        raise
