@@ -139,7 +139,7 @@ def test_a_request_cancelled_at_any_step_closes_its_connection():
             connections.remove(writer)
             writer.close()
 
-        client = Engine().async_client()
+        client = httpx2.AsyncClient(transport=connections(), timeout=None, trust_env=False)
         async with await asyncio.start_server(never_answer, "127.0.0.1") as listener:
             url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
             for steps in range(40):

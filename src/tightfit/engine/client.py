@@ -3,7 +3,8 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import httpx2
@@ -51,11 +52,23 @@ class SavedSlot(NamedTuple):
     size: int
 
 
+def connections() -> httpx2.AsyncHTTPTransport:
+    """Return a pool that keeps one connection, for less than the engine's five seconds.
+
+    It has no time limits, since the watchdog sets those. A whole client around it would add half a
+    millisecond to each call, for cookies and redirects that the engine does not have.
+    """
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=1, keepalive_expiry=3)
+    return httpx2.AsyncHTTPTransport(verify=False, trust_env=False, limits=limits)
+
+
 class EngineClient:
     """Its calls raise EngineRefusal and EngineLost. Cancelling one makes the engine drop it."""
 
     def __init__(self, process: Engine, plan: Plan) -> None:
-        self.process, self._http = process, process.async_client()
+        self.process, self._http = process, connections()
+        self._headers = httpx2.Headers({**process.headers, "accept-encoding": "identity"})
+        self._url = lru_cache(64)(httpx2.URL(process.url).join)
         self.watchdog = Watchdog(plan.settings, any(tier.used for tier in plan.budget.gpus))
         self._context, self._generating = plan.settings.context, 0
         self._deadlines: set[asyncio.Timeout] = set()
@@ -66,6 +79,10 @@ class EngineClient:
         self.process.abort(verdict)
         while self._deadlines:
             self._deadlines.pop().reschedule(0)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.process.stop)
+        await self._http.aclose()
 
     def has(self, route: str) -> bool:
         return self.process.api.route(route) is not None
@@ -179,7 +196,9 @@ class EngineClient:
     ) -> AsyncIterator[tuple[httpx2.Response, Work]]:
         self._generating += 1
         try:
-            async with self._call("POST", route, False, patience, json=request) as call:
+            # llama.cpp closes the connection after a stream, without saying that it will.
+            options: Json = {"json": request, "headers": [(b"connection", b"close")]}
+            async with self._call("POST", route, False, patience, **options) as call:
                 yield call
         finally:
             self._generating -= 1
@@ -202,7 +221,7 @@ class EngineClient:
             raise EngineLost(await self._failure(), replayable=True)
         try:
             with self.watchdog.expecting(patience) as work:
-                async with self._deadline(), self._http.stream(method, url, **options) as response:
+                async with self._deadline(), self._stream(method, url, **options) as response:
                     if response.is_error:
                         raise self._refusal(response.status_code, await response.aread(), failures)
                     yield response, work
@@ -211,6 +230,16 @@ class EngineClient:
             replayable |= isinstance(error, httpx2.ConnectError)
             replayable |= is_bystander and failure is not None and failure.code in _FROM_OUTSIDE
             raise EngineLost(failure, replayable) from error
+
+    @asynccontextmanager
+    async def _stream(
+        self, method: str, url: str | httpx2.URL, headers: Headers = (), **body: Any
+    ) -> AsyncIterator[httpx2.Response]:
+        (merged := self._headers.copy()).update(headers)
+        request = httpx2.Request(method, self._url(url), headers=merged, **body)
+        async with aclosing(await self._http.handle_async_request(request)) as response:
+            response.request = request
+            yield response
 
     @asynccontextmanager
     async def _deadline(self) -> AsyncIterator[None]:

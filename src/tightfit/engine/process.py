@@ -77,17 +77,6 @@ class Engine:
             base_url=self.url, headers=self.headers, timeout=None, trust_env=False, verify=False
         )
 
-    def async_client(self) -> httpx2.AsyncClient:
-        """Opens a connection for each request, since closing that is what stops the engine."""
-        return httpx2.AsyncClient(
-            base_url=self.url,
-            headers={**self.headers, "accept-encoding": "identity"},
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-            timeout=None,
-            trust_env=False,
-            verify=False,
-        )
-
     @property
     def failures(self) -> int:
         """How often our library has failed one of the engine's calls."""

@@ -195,7 +195,7 @@ class Runner:
     async def load_failed(self, problem: str, keeps_trying: bool) -> None:
         self.state, self.problem = State.RESTARTING if keeps_trying else State.UNLOADED, problem
         if self.is_loaded:
-            await asyncio.to_thread(self.engine.process.stop)
+            await self.engine.close()
         if keeps_trying:
             message = f"The engine could not be started again, and tightfit keeps trying. {problem}"
             self._answer_waiting(Refusal(503, message))
@@ -309,7 +309,7 @@ class Runner:
                 self.warn(f"{engine.process.failure()}\nThe last turns were not saved.")
         finally:
             deadline.cancel()
-            await asyncio.to_thread(engine.process.stop)
+            await engine.close()
 
     async def _back_off(self, cause: str) -> None:
         self._delay = min(max(2 * self._delay, _FIRST_DELAY), _LONGEST_DELAY)
