@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -72,6 +72,7 @@ class EngineClient:
         self.watchdog = Watchdog(plan.settings, any(tier.used for tier in plan.budget.gpus))
         self._context, self._generating = plan.settings.context, 0
         self._deadlines: set[asyncio.Timeout] = set()
+        self._opening: asyncio.Task[None] | None = None
         self._watching = asyncio.create_task(self._watch())
 
     def abort(self, verdict: EngineFailure) -> None:
@@ -129,6 +130,7 @@ class EngineClient:
                     yield ready
         if isinstance(last, dict) and "prompt_n" in last.get("timings", ()):
             watchdog.note_timings(last["timings"])
+        self._opening = asyncio.create_task(self._open_next())
         for ready in await asyncio.to_thread(exchange.finish) if exchange.held else ():
             yield ready
 
@@ -249,6 +251,12 @@ class EngineClient:
                 yield
             finally:
                 self._deadlines.discard(deadline)
+
+    async def _open_next(self) -> None:
+        """Have a connection ready, since an agent's next request follows at once."""
+        with suppress(httpx2.TransportError):
+            async with self._stream("GET", "/health") as response:
+                await response.aread()
 
     async def _failure(self) -> EngineFailure | None:
         failure = await asyncio.to_thread(self.process.failure)
