@@ -82,6 +82,7 @@ def test_keys_and_values_as_people_type_them(tmp_path):
         ("ram = 6G", "Put text in quotes"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("[models.a]\ncontext = 1", "'a' lacks its file"),
+        ("version = '1'\n[models.a]\nmodel = ''", "'a' lacks its file"),
         ("[models.qwen3.5]\nmodel = 'a'", r'\[models."qwen3.5"\]'),
         ('[models.a]\nmodel = "C:\\new\\test.gguf"', "single quotes"),
         ('[models.a]\nmodel = "C:\\Users\\a.gguf"', "single quotes"),

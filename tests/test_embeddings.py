@@ -149,4 +149,5 @@ def test_the_other_commands(embedder):
         512,
         512,
     )
+    assert "at most 512 tokens" in plan["notices"][0]
     assert "--embeddings" in tightfit("plan", embedder, "--emit", "sh").stdout

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 from support.command import eventually, serving, tightfit
-from support.talk import Talk, words
+from support.talk import Talk, send_or_leave, words
 from tightfit.engine.driver import Description
 from tightfit.engine.embedded import EmbeddedDriver
 from tightfit.machine.machine import Gpu, Machine
@@ -188,20 +188,10 @@ def test_200_requests_over_three_models_with_two_engines_killed(tiny, dense, emb
             request |= {"options": {"num_predict": limit}, "stream": generator.random() < 0.5}
             if name == "embedder":
                 route, request = "/v1/embeddings", {"model": name, "input": [words(turn, 80)] * 20}
-            patience = generator.choice((0.02, 0.3, 1)) if leaves else 200
-            try:
-                with server.http.stream("POST", route, json=request, timeout=patience) as response:
-                    text = "" if leaves else response.read().decode()
-            except httpx2.ReadTimeout:
-                assert leaves
-            if leaves:
-                outcomes.append("left")
-            elif '"error"' in text:
-                assert "The engine was killed" in text
-                outcomes.append("error")
-            else:
-                assert f'"model":"{name}"' in text
-                outcomes.append("answer")
+            patience = generator.choice((0.02, 0.3, 1)) if leaves else None
+            outcome = send_or_leave(server, route, request, patience)
+            assert outcome in ("left", "error") or f'"model":"{name}"' in outcome
+            outcomes.append(outcome if outcome in ("left", "error") else "answer")
             messages.append({"role": "assistant", "content": "Yes."})
 
     def kill_a_busy_engine():

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from support.command import eventually, has_ended, serving
-from support.talk import FROM_DISK, Talk, once_saved, warnings, words
+from support.talk import FROM_DISK, Talk, once_saved, send_or_leave, warnings, words
 from tightfit.conversations.prompt import Prompt
 from tightfit.conversations.saver import Saver
 from tightfit.conversations.slots import Claim, Slots, Unsaved
@@ -87,20 +87,10 @@ def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_h
             leaves = turn % 4 == number // 4
             request = {"messages": messages, "max_tokens": 2000 if leaves else 8}
             request["stream"] = generator.random() < 0.5
-            patience = generator.choice((0.02, 0.3, 1)) if leaves else 120
-            try:
-                with server.http.stream("POST", route, json=request, timeout=patience) as response:
-                    text = "" if leaves else response.read().decode()
-            except httpx2.ReadTimeout:
-                assert leaves
-            if leaves:
-                outcomes.append("left")
-            elif '"error"' in text:
-                assert "The engine was killed" in text
-                outcomes.append("error")
-            else:
-                assert '"timings"' in text
-                outcomes.append("answer")
+            patience = generator.choice((0.02, 0.3, 1)) if leaves else None
+            outcome = send_or_leave(server, route, request, patience)
+            assert outcome in ("left", "error") or '"timings"' in outcome
+            outcomes.append(outcome if outcome in ("left", "error") else "answer")
             messages.append({"role": "assistant", "content": "Yes."})
 
     def held():

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import httpx2
+
 from support.command import eventually
 
 # Without the engine's own cache in RAM, whatever is reused came from a slot or from disk.
@@ -39,6 +41,20 @@ class Talk:
 
     def copy(self, without_last=0):
         return Talk(self.messages[: len(self.messages) - without_last], self.length)
+
+
+def send_or_leave(server, route, request, leaves_after):
+    """Returns "left", "error" if the engine was killed, or else the answer's text."""
+    try:
+        with server.http.stream(
+            "POST", route, json=request, timeout=leaves_after or 200
+        ) as response:
+            text = "left" if leaves_after else response.read().decode()
+    except httpx2.ReadTimeout:
+        assert leaves_after
+        return "left"
+    assert '"error"' not in text or "The engine was killed" in text
+    return "error" if '"error"' in text else text
 
 
 def saved(server):

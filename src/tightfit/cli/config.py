@@ -49,7 +49,7 @@ class _Reader:
         }
 
     def read(self, document: dict[str, Any]) -> tuple[dict[str, Any], list[Entry]]:
-        if document.pop("version", FORMAT) != FORMAT:
+        if str(document.pop("version", FORMAT)) != str(FORMAT):
             raise BadInput(f"this tightfit reads version {FORMAT}. Upgrade it, or correct that.")
         tables = document.pop("models", None)
         if not (tables and isinstance(tables, dict)):
@@ -64,7 +64,7 @@ class _Reader:
             raise BadInput(f'a name with a dot needs quotes. Write [models."{name}.{inner}"].')
         model, aliases = table.pop("model", None), table.pop("aliases", [])
         aliases = [aliases] if isinstance(aliases, str) else aliases
-        if not isinstance(model, str):
+        if not (isinstance(model, str) and model.strip()):
             raise BadInput(f"{name!r} lacks its file. Add a line like model = 'file.gguf'.")
         if not (isinstance(aliases, list) and all(isinstance(each, str) for each in aliases)):
             raise BadInput(f'aliases{place} must be names. Write them like ["a", "b"].')

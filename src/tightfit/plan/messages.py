@@ -80,7 +80,10 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
             f"The model was trained for {shape.trained_context:,} tokens. YaRN stretches that to "
             f"{settings.context:,}, at some cost in quality at every length."
         )
-    if goal.total_context is not None and settings.total_context > settings.context:
+    asked = goal.pinned.get("context") or goal.total_context or 0
+    if settings.pooling and asked > settings.context:
+        yield f"This model takes at most {settings.context:,} tokens, so that is its context."
+    elif goal.total_context is not None and settings.total_context > settings.context:
         yield (
             f"-c is split among {settings.slots} slots, so each conversation gets "
             f"{settings.context:,} tokens. --context sets what each one gets."

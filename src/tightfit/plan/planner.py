@@ -44,7 +44,7 @@ def make_plan(
     calibration: Calibration | None = None,
 ) -> Plan:
     shape = replace(shape, drafts_always_loaded=not engine.skips_unused_mtp)
-    goal = embedding_goal(shape, goal)
+    asked, goal = goal, embedding_goal(shape, goal)
     capacities = ram_capacity(machine, goal), vram_capacities(machine, goal)
     rig = Rig(shape, machine.gpus, *capacities, engine, calibration or Calibration())
     placer, wished = _set_out(rig, machine, goal)
@@ -66,9 +66,8 @@ def make_plan(
     if not settings.paged and all(concession.tier != "ram" for concession in concessions):
         settings = add_caches(for_extras, settings)
     plan = Plan(machine, settings, budget_for(rig, settings), concessions, longest_context=longest)
-    return replace(
-        plan, notices=tuple(notices(shape, plan, goal, engine)), speed=estimate_speed(shape, plan)
-    )
+    speed = None if settings.pooling else estimate_speed(shape, plan)
+    return replace(plan, notices=tuple(notices(shape, plan, asked, engine)), speed=speed)
 
 
 def _set_out(rig: Rig, machine: Machine, goal: Goal) -> tuple[Placer, Settings]:
