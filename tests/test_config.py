@@ -30,7 +30,7 @@ def test_each_model_gets_its_name_and_its_settings(tiny, dense, embedder, tmp_pa
         [models."big 3.5"]
         model = '{tiny}'
         context = 2048
-        aliases = ["gpt-4"]
+        aliases = ["gpt-4", "small"]
         temp = 0.5
         [models.small]
         model = "near.gguf"
@@ -48,7 +48,7 @@ def test_each_model_gets_its_name_and_its_settings(tiny, dense, embedder, tmp_pa
         assert server.models("context") == {"big 3.5": 2048, "small": 1024, "vectors": 256}
         answer = server.complete("a", model="gpt-4").json()
         assert (answer["model"], answer["generation_settings"]["top_k"]) == ("big 3.5", 3)
-        server.complete("a", model="small")
+        assert server.complete("a", model="small").json()["model"] == "small"
         big, small, _ = (plan["settings"] for plan in server.models("plan").values())
         assert (big["temperature"], big["kernels"], small["kernels"]) == (0.25, True, False)
         eventually(lambda: server.models("state")["small"] == "unloaded")
@@ -99,6 +99,8 @@ def test_a_mistake_is_named(tmp_path, text, cause):
 
 
 def test_a_llama_swap_file_serves_all_its_entries(tiny, dense, embedder, tmp_path):
+    odd = tmp_path / "odd.gguf"  # which only the engine refuses
+    odd.write_bytes(embedder.read_bytes().replace(b"attn_q.weight", b"attn_x.weight"))
     (script := tmp_path / "config.yaml").write_text(
         f"""
 groups: {{}}
@@ -112,6 +114,8 @@ models:
     ttl: 1
   vectors:
     cmd: llama-server --port ${{PORT}} -m "{embedder}" --embeddings -c 8192
+  odd:
+    cmd: llama-server -m "{odd}"
   lost:
     cmd: llama-server -m gone.gguf
 """,
@@ -123,7 +127,12 @@ models:
         for name, answering in (("gpt-4", "one"), ("other", "two")):
             assert server.complete("a", model=name).json()["model"] == answering
         eventually(lambda: server.models("state")["two"] == "unloaded")
-    for told in ("lost is not served", "Left out filters of one", "Left out groups"):
+    for told in (
+        "lost is not served",
+        "odd: It is not served",
+        "Left out filters of one",
+        "Left out groups",
+    ):
         assert server.printed.count(told) == 1
     assert "--embedding" not in server.printed
 

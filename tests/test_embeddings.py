@@ -4,14 +4,17 @@ import json
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
+import httpx2
 import ollama
 import openai
 import pytest
 
 from support import models
 from support.command import eventually, serving, tightfit
+from support.talk import warnings
 from tightfit.model.model import load_model
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -69,6 +72,24 @@ def test_the_ranking_is_the_bare_engines(server, reranker):
     assert len({each["relevance_score"] for each in results}) == 2
 
 
+def test_a_burst_waits_and_many_documents_keep_their_numbers(server):
+    with (
+        ThreadPoolExecutor(150) as pool,
+        httpx2.Client(
+            base_url=server.url, trust_env=False, timeout=300, limits=httpx2.Limits()
+        ) as http,
+    ):
+        burst = pool.map(
+            lambda _: http.post("/v1/embeddings", json={"input": "a " * 400}), range(150)
+        )
+        assert {each.status_code for each in burst} == {200}
+    request = {"query": "cat", "texts": TEXTS, "return_text": True}
+    ranked = server.http.post("/rerank", json=request).json()
+    assert [TEXTS[each["index"]] for each in ranked] == [each["text"] for each in ranked]
+    (alone,) = server.http.post("/rerank", json=request | {"texts": TEXTS[-1:]}).json()
+    assert {each["text"]: each["score"] for each in ranked}[TEXTS[-1]] == alone["score"]
+
+
 def test_ollamas_client_gets_them_too_and_cuts_a_long_input(server):
     client, fitting = ollama.Client(server.url), "a " * 510
     whole = server.http.post("/v1/embeddings", json={"input": ["cat", fitting]}).json()["data"]
@@ -76,6 +97,7 @@ def test_ollamas_client_gets_them_too_and_cuts_a_long_input(server):
         answer = client.embed("embedder:latest", ["cat", long])
         assert answer.embeddings == [each["embedding"] for each in whole]
         assert answer.prompt_eval_count == 5 + 512
+    assert "was cut to the 512 tokens" in warnings(server)
     assert client.embeddings("embedder", "cat").embedding == whole[0]["embedding"]
     with pytest.raises(ollama.ResponseError, match="513 tokens, which exceeds the context of 512"):
         client.embed("embedder", fitting + "b", truncate=False)

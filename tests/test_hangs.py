@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -55,7 +56,7 @@ def seconds_until_ended(watchdog, patience, busy):
     """None if it is still left alone after a day."""
     with watchdog.expecting(patience):
         ticks = range(1, 24 * 3600)
-        return next((now for now in ticks if watchdog.tick(1, 0 if busy else now)), None)
+        return next((now for now in ticks if watchdog.tick(1, busy)), None)
 
 
 def measured(uses_device=False, **timings):
@@ -94,28 +95,39 @@ def test_a_save_waits_for_the_batch_of_a_request_that_has_left():
     assert seconds_until_ended(watchdog, FOR_A_SLOT, busy=True) > 5 * 3600
 
 
-def test_tokenising_is_progress_only_when_nothing_computes():
+def test_tokenising_is_no_hang_and_hides_none():
     def ended_under_calls():
-        with watchdog.expecting(None):
-            for _ in range(3600):
-                with watchdog.expecting(None):
-                    if watchdog.tick(1, 0):
-                        return True
+        for _ in range(3600):
+            with watchdog.expecting(None):
+                if watchdog.tick(1, False):
+                    return True
         return False
 
     watchdog = measured()
     assert not ended_under_calls()
     with watchdog.expecting(watchdog.for_a_token(10)):
         assert ended_under_calls()
+    assert 600 < seconds_until_ended(measured(), None, busy=True) < 630
+
+
+@pytest.mark.parametrize("computes", [False, True])
+def test_clients_that_give_up_early_add_up_to_a_hang(computes):
+    watchdog, verdicts = measured(), []
+    for _ in range(2):
+        with suppress(TimeoutError), watchdog.expecting(FOR_A_SLOT if computes else None):
+            verdicts += [watchdog.tick(1, False) for _ in range(30)]
+            raise TimeoutError
+        verdicts += [watchdog.tick(1, False) for _ in range(100)]
+    assert not any(verdicts[:130]) and any(verdicts[130:160])
 
 
 def test_a_stall_that_ends_in_progress_is_forgiven():
     watchdog = measured()
     with watchdog.expecting(watchdog.for_a_token(10)):
-        assert not any(watchdog.tick(1, now) for now in range(1, 50))
+        assert not any(watchdog.tick(1, False) for _ in range(1, 50))
         assert watchdog.is_stalled
         watchdog.note_progress()
-        assert not (watchdog.is_stalled or watchdog.tick(1, 51))
+        assert not (watchdog.is_stalled or watchdog.tick(1, False))
 
 
 def test_vitals_see_a_childs_work_and_not_the_machines_sleep(monkeypatch):

@@ -156,10 +156,12 @@ def test_listing_loading_and_keep_alive(tiny, dense, embedder):
         assert client.generate("tiny", keep_alive="1h30m").done_reason == "load"
         assert 89 < (loaded()["tiny"].expires_at - datetime.now(UTC)) / timedelta(minutes=1) <= 90
         assert (client.chat("tiny", [], keep_alive=0).done_reason, loaded()) == ("unload", {})
-        options = FEW | {"num_ctx": 8192, "num_gpu": 9}
+        options = FEW | {"num_ctx": 8192, "num_gpu": 9, "\x1b[2J": 1, "repeat_last_n": -1}
         assert client.chat("dense", asking("a"), keep_alive=0, options=options).eval_count == 4
         eventually(lambda: not loaded())
-        assert "left out: num_gpu" in warnings(server) and "num_ctx of 8,192" in warnings(server)
+        assert "left out: num_gpu, others." in warnings(server) and "num_ctx of 8,192" in warnings(
+            server
+        )
         client.chat("dense", asking("a"), options=FEW)
         assert loaded()["dense"].expires_at.year > 2100
 

@@ -12,7 +12,7 @@ import pytest
 from support import models
 from support.command import eventually, serving
 from support.talk import FROM_DISK, TOOL_TEMPLATE, bitmap, words
-from tightfit.server.pictures import may_fetch
+from tightfit.server.pictures import may_fetch, names_an_address
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
@@ -220,8 +220,21 @@ def test_requests_that_would_overfill_a_shared_context_take_turns(tiny, prompt, 
         assert [each.status_code for each in both] == [200, 200]
 
 
+def test_reasoning_that_the_template_cuts_is_no_oversized_prompt(tiny, tmp_path):
+    (template := tmp_path / "cutting.jinja").write_text(
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}\n{% endfor %}", "utf-8"
+    )
+    said = [("user", "a"), ("assistant", f"<think>{words(1, 30_000)}</think>b"), ("user", "c")]
+    request = {
+        "messages": [{"role": role, "content": text} for role, text in said],
+        "max_tokens": 1,
+    }
+    with serving(tiny, "--context", "1k", "--chat-template-file", template) as server:
+        assert server.http.post("/v1/chat/completions", json=request).status_code == 200
+
+
 def test_requests_that_fit_a_shared_context_run_side_by_side(tiny):
-    long = {"prompt": "a", "ignore_eos": True, "n_predict": 200_000, "stream": True}
+    long = {"prompt": "a", "ignore_eos": True, "stream": True}
     with (
         serving(tiny, "-np", "2", "-kvu", "--context", "256k") as server,
         server.http.stream("POST", "/completion", json=long),
@@ -274,6 +287,13 @@ def test_a_slow_picture_holds_no_slot_and_a_bad_one_is_the_clients_fault(dense, 
             refused = look(url + path)
             assert (refused.status_code, cause in refused.text) == (400, True)
         assert look("http://").status_code == 400
+
+
+def test_addresses_are_found_in_each_apis_form():
+    url = "http://pictures.invalid/a.png"
+    for part in ({"image_url": {"url": url}}, {"image_url": url}, {"source": {"url": url}}):
+        assert names_an_address({"messages": [{"content": [part]}]})
+    assert not names_an_address({"messages": [{"content": [{"text": url}]}]})
 
 
 @pytest.mark.parametrize(

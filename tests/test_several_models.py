@@ -140,6 +140,29 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(tiny, dense, tmp_p
         assert server.complete("a", model="gone").is_success
 
 
+def test_a_file_that_is_replaced_before_its_load_is_planned_anew(tiny, merged, dense, tmp_path):
+    late, flags = shutil.copy(dense, tmp_path / "late.gguf"), ("--context", "64k", "--ram", "600M")
+    with serving(tiny, late, *flags) as server:
+        server.complete("a", model="tiny")
+        shutil.copy(merged, tmp_path / "new").replace(late)
+        tokens = server.complete("a", model="late").json()["tokens"]
+        assert server.models("state") == {"tiny": "unloaded", "late": "ready"}
+    with serving(merged, *flags) as fresh:
+        assert fresh.complete("a").json()["tokens"] == tokens
+
+
+def test_an_embedding_model_restarts_while_a_chat_model_waits(tiny, dense, embedder):
+    flags = ("--context", "16k", "--ram", "600M")
+    with serving(tiny, dense, embedder, *flags) as server, ThreadPoolExecutor() as pool:
+        with server.http.stream("POST", "/completion", json=ENDLESS | {"model": "tiny"}):
+            waiting = pool.submit(server.complete, "a", model="dense")
+            eventually(lambda: server.models("state")["tiny"] == "draining")
+            psutil.Process(server.models("engine")["embedder"]["pid"]).kill()
+            eventually(lambda: server.models("loads")["embedder"] == 2)
+            assert embed(server).is_success and not waiting.done()
+        assert waiting.result().is_success
+
+
 def test_a_lineup_that_cannot_work_is_refused_at_the_start(tiny, dense, hollow_27b, tmp_path):
     twin = shutil.copy(dense, tmp_path / "TINY.gguf")
     for arguments, status, cause in [

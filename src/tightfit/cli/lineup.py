@@ -13,6 +13,7 @@ from tightfit.model.model import Model, role_of
 from tightfit.model.store import stored_models
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import SharedMemory
+from tightfit.server.runner import Offer
 from tightfit.settings import Goal
 
 Values = Mapping[str, Any]  # of `serve`'s options, by their names
@@ -57,14 +58,6 @@ class Flags:
         return values
 
 
-@dataclass(frozen=True)
-class Offered:
-    loader: Loader
-    aliases: tuple[str, ...]
-    idle_seconds: float | None
-    optional: bool
-
-
 def stored_entries(say: Say) -> list[Entry]:
     """A model is called after its file, or after its repository where two files share a name."""
     found = list(stored_models(say))
@@ -83,7 +76,7 @@ def stored_entries(say: Say) -> list[Entry]:
 
 def line_up(
     entries: Sequence[Entry], flags: Flags, store: Store | None, say: Say, notice: Say
-) -> tuple[list[Offered], SharedMemory]:
+) -> tuple[list[Offer], SharedMemory]:
     """Open the models, fetching them if need be, and see that each can run.
 
     `say` prints now, and `notice` is for what a model has to tell while it is served.
@@ -111,7 +104,7 @@ def line_up(
         listener = listener_for(name, values["verbose"], notice)
         loader = Loader(model, request.goal, request.setup, listener, request.uses_profile, name)
         loader.store = store if loader.role == "chat" else None
-        offered.append(Offered(loader, entry.aliases, values["idle_unload"], entry.optional))
+        offered.append(Offer(loader, entry.aliases, values["idle_unload"], entry.optional))
     _check_names(offered)
     if offered:
         offer_better_engine(
@@ -120,7 +113,7 @@ def line_up(
     return _measured(offered, Goal(ram=flags.for_server["ram"], vram=flags.for_server["vram"]), say)
 
 
-def _measured(offered: list[Offered], limits: Goal, say: Say) -> tuple[list[Offered], SharedMemory]:
+def _measured(offered: list[Offer], limits: Goal, say: Say) -> tuple[list[Offer], SharedMemory]:
     memory, count = SharedMemory(limits), len(offered)
     for each in sorted(offered, key=lambda each: not each.loader.stays):
         with _blaming(each.loader.name, each.optional, count, say):
@@ -132,7 +125,7 @@ def _measured(offered: list[Offered], limits: Goal, say: Say) -> tuple[list[Offe
     return usable, memory
 
 
-def _check_names(offered: Sequence[Offered]) -> None:
+def _check_names(offered: Sequence[Offer]) -> None:
     names = [each.loader.name.lower() for each in offered]
     if twice := next(
         (each.loader.name for each in offered if names.count(each.loader.name.lower()) > 1), None

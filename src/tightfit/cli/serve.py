@@ -21,7 +21,6 @@ from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
 from tightfit.server.access import Access, parse_origin
 from tightfit.server.gateway import Gateway
-from tightfit.server.runner import Runner
 from tightfit.server.serve import Server, listening
 from tightfit.units import parse_duration, parse_size
 
@@ -82,13 +81,7 @@ def serve(click_context: click.Context, /, models: tuple[str, ...], **values: An
     host = LOOPBACK if own["host"] is None else own["host"]
     gateway = Gateway(access, store)
     with listening(host, 8080 if own["port"] is None else own["port"], gateway, say) as server:
-        offered, memory = line_up(entries, flags, store, say, gateway.activity.say)
-        places = gateway.activity, gateway.chat_page
-        runners = [
-            Runner(each.loader, *places, each.idle_seconds, each.aliases, len(offered) > 1)
-            for each in offered
-        ]
-        server.start(runners, memory)
+        server.start(*line_up(entries, flags, store, say, gateway.activity.say))
         _announce(server, own["as_json"])
         server.run()
 

@@ -74,7 +74,12 @@ class Api:
     def explain(self, message: str) -> str:
         """A request's error, with the way out where there is one to add."""
         if "is too large to process" in message:
-            return f"{message.partition('. ')[0]}. Split it, or give the model a larger --context."
+            return f"{message.partition('. ')[0]}. Split it into shorter ones."
+        if message.startswith("Context size has been exceeded"):
+            return (
+                f"{message} Long answers filled the context that the slots share. Send the "
+                "request again with max_tokens, or start tightfit with -no-kvu."
+            )
         return message
 
     def diagnose(self, log: Sequence[str], exit_status: int | None) -> EngineFailure:

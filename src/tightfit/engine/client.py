@@ -72,6 +72,7 @@ class EngineClient:
         self.watchdog = Watchdog(plan.settings, any(tier.used for tier in plan.budget.gpus))
         self._context, self._generating = plan.settings.context, 0
         self._deadlines: set[asyncio.Timeout] = set()
+        self._one_at_a_time = asyncio.Lock()  # so that a burst of embeddings waits here, in order
         self._opening: asyncio.Task[None] | None = None
         self._watching = asyncio.create_task(self._watch())
 
@@ -140,8 +141,8 @@ class EngineClient:
     async def embed(self, inputs: Sequence[str | list[int]]) -> Json:
         return dict(await self._compute("/v1/embeddings", {"input": inputs}))
 
-    async def rerank(self, request: Json) -> Any:
-        return await self._compute("/v1/rerank", request)
+    async def rerank(self, query: str, documents: Sequence[str]) -> Json:
+        return dict(await self._compute("/v1/rerank", {"query": query, "documents": documents}))
 
     async def save_slot(self, slot: int, filename: str) -> SavedSlot:
         answer = await self._act_on_slot(slot, "save", filename)
@@ -176,7 +177,7 @@ class EngineClient:
 
     async def _compute(self, route: str, request: Json) -> Any:
         patience = self.watchdog.for_a_prompt(self._context)
-        async with self._computing(route, request, patience) as (response, _):
+        async with self._one_at_a_time, self._computing(route, request, patience) as (response, _):
             answer = json.loads(await response.aread())
         self.watchdog.note_progress()
         self._check_files()
@@ -269,8 +270,9 @@ class EngineClient:
             before, done = done, process.log.batches + (process.job.work_done if process.job else 0)
             if done != before:
                 watchdog.note_progress()
-            elapsed = vitals.tick(progressed=not watchdog.is_waiting)
-            if verdict := watchdog.tick(elapsed, vitals.still_seconds):
+            is_fine = done != before or not watchdog.has_work
+            elapsed = vitals.tick(progressed=is_fine)
+            if verdict := watchdog.tick(elapsed, is_busy=vitals.still_seconds == 0):
                 self.abort(verdict)
 
     def _check_files(self) -> None:
@@ -293,7 +295,10 @@ class EngineClient:
         if status == 500 and not midway and self.process.api.blames_request(said):
             status, error = 400, error | {"code": 400, "type": "invalid_request_error"}
         message = self.process.explain(said, failures_before)
-        if said.startswith("Compute error") or error.get("type") == "exceed_context_size_error":
+        if (
+            said.startswith(("Compute error", "Context size"))
+            or error.get("type") == "exceed_context_size_error"
+        ):
             cause = message
         elif "Jinja" in said:
             cause = "The model's chat template refused it."

@@ -46,23 +46,25 @@ class _Pace(NamedTuple):
 class Work:
     patience: Patience
     computes: bool  # else another of the engine's threads answers it, even while that one hangs
+    age: float = 0
 
 
 class Watchdog:
     def __init__(self, settings: Settings, uses_device: bool) -> None:
         self._settings = settings
-        self._still = _STILL_SECONDS_ON_DEVICE if uses_device else STILL_SECONDS
+        self._still_in_a_batch = _STILL_SECONDS_ON_DEVICE if uses_device else STILL_SECONDS
         self._prompt: _Pace | None = None
         self._answer: _Pace | None = None
         self._open: set[Work] = set()
         # It counts work that was cancelled too, since the engine first finishes its batch.
         self._patience = Patience()
-        self._silent = self._overdue = 0.0
+        # These pause between requests, so that clients who give up early still add up to a hang.
+        self._silent = self._still = 0.0
+        self._overdue = 0.0
 
     @property
-    def is_waiting(self) -> bool:
-        """Whether work has gone without progress for a tick or more."""
-        return self._silent > 0 and (bool(self._open) or self.is_stalled)
+    def has_work(self) -> bool:
+        return bool(self._open) or self.is_stalled
 
     @property
     def is_stalled(self) -> bool:
@@ -71,8 +73,10 @@ class Watchdog:
     def for_a_prompt(self, length: int) -> Patience:
         tokens = min(length, self._settings.batch)
         if not self._prompt:
-            return Patience(max(_SLOWER * tokens, _AT_FIRST), self._still)
-        return Patience(max(_SLOWER * tokens * self._prompt.at(length), _FOR_A_BATCH), self._still)
+            return Patience(max(_SLOWER * tokens, _AT_FIRST), self._still_in_a_batch)
+        return Patience(
+            max(_SLOWER * tokens * self._prompt.at(length), _FOR_A_BATCH), self._still_in_a_batch
+        )
 
     def for_a_token(self, depth: int) -> Patience:
         busy = max(_SLOWER * self._answer.at(depth), _FOR_A_TOKEN) if self._answer else _AT_FIRST
@@ -81,7 +85,7 @@ class Watchdog:
     def for_a_whole_answer(self, length: int) -> Patience:
         context = self._settings.context
         writing = _SLOWER * context * (self._answer.at(context) if self._answer else 1)
-        return Patience(self.for_a_prompt(length).busy + writing, self._still)
+        return Patience(self.for_a_prompt(length).busy + writing, self._still_in_a_batch)
 
     @contextmanager
     def expecting(self, patience: Patience | None) -> Iterator[Work]:
@@ -92,11 +96,11 @@ class Watchdog:
             yield work
         finally:
             self._open.remove(work)
-        if not any(each.computes for each in self._open):
-            self._silent = 0
+        if not self._silent:
+            self._still = self._overdue = 0
 
     def note_progress(self) -> None:
-        self._silent = self._overdue = 0
+        self._silent = self._still = self._overdue = 0
         self._patience = _longest([work.patience for work in self._open])
 
     def note_timings(self, timings: dict[str, Any]) -> None:
@@ -106,23 +110,25 @@ class Watchdog:
         if timings["predicted_n"] > 1:
             self._answer = _Pace(timings["predicted_ms"] / 1000 / timings["predicted_n"], depth)
 
-    def tick(self, elapsed: float, still_seconds: float) -> EngineFailure | None:
+    def tick(self, elapsed: float, is_busy: bool) -> EngineFailure | None:
         """Return the verdict once the engine is to be ended. A stall outlasts its requests."""
-        if not (self._open or self.is_stalled):
-            self._silent = 0
+        if not self.has_work:
             return None
-        self._silent += elapsed
-        is_still = min(still_seconds, self._silent) > self._patience.still
-        if is_still or self._silent > self._patience.busy:
-            self._overdue += elapsed
-        else:
-            self._overdue = 0
+        for work in self._open:
+            work.age += elapsed
+        if any(work.computes for work in self._open):
+            self._silent += elapsed
+        self._still = 0 if is_busy else self._still + elapsed
+        silent = max([self._silent, *(work.age for work in self._open if not work.computes)])
+        is_still = self._still > self._patience.still
+        self._overdue = self._overdue + elapsed if is_still or silent > self._patience.busy else 0
         if self._overdue <= GRACE_SECONDS:
             return None
         how = "and used neither the CPU nor the disk" if is_still else "far beyond its pace"
+        waited = format_duration(max(silent, self._still))
         return EngineFailure(
             "hung",
-            f"The engine hung: it made no progress for {format_duration(self._silent)}, {how}.\n"
+            f"The engine hung: it made no progress for {waited}, {how}.\n"
             "If that happens again, check the GPU's driver and the model's disk.",
         )
 

@@ -1,13 +1,14 @@
 """The policy for starting one model's engine: the first time, and each time after that."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tightfit.conversations.store import Store
 from tightfit.engine.failures import EngineFailure
-from tightfit.errors import DoesNotFit
+from tightfit.errors import BadInput, DoesNotFit
 from tightfit.model.model import Model, Role, role_of
 from tightfit.model.ninfer import open_file
 from tightfit.plan.plan import Plan
@@ -37,6 +38,9 @@ class Loader:
     )  # beside other models, at its next start
     _usual: Settings | None = field(default=None, init=False)  # those of a start with no shortage
 
+    def __post_init__(self) -> None:
+        self._stamps = _stamps(self.model)
+
     @property
     def name(self) -> str:
         return self.alias or self.model.name
@@ -53,13 +57,19 @@ class Loader:
     def reopen(self) -> Model:
         """Read the model's headers again. Raises BadInput unless its files are whole."""
         projector = self.model.projector.path if self.model.projector else None
-        return replace(open_file(self.model.path, projector), name=self.model.name)
+        model = replace(open_file(self.model.path, projector), name=self.model.name)
+        if role_of(model.pooling) != role_of(self.model.pooling):
+            raise BadInput(f"{model.path} is another kind of model now. Start tightfit again.")
+        return model
+
+    def refresh(self) -> Model:
+        """Return the model as it is now, since a server may outlast the file that it opened."""
+        if (stamps := _stamps(self.model)) != self._stamps:
+            self.model, self._stamps = self.reopen(), stamps
+        return self.model
 
     def survey(self) -> Survey:
-        """Measure the machine. After a first start, read the model again too: it may be another."""
-        if self.last:
-            self.model = self.reopen()
-        return survey(self.model, self.goal, self.setup)
+        return survey(self.refresh(), self.goal, self.setup)
 
     def plan(self, found: Survey, room: Memory, spare: Memory, as_before: bool = True) -> Plan:
         """Return the plan that a start beside other models would have."""
@@ -115,6 +125,13 @@ class Loader:
     def _announce(self, plan: Plan) -> None:
         if not self.last or plan.settings != self.last.plan.settings:
             self.listener.planned(plan)
+
+
+def _stamps(model: Model) -> list[tuple[int, ...]]:
+    with suppress(OSError):
+        stats = [file.path.stat() for file in (*model.shards, model.projector) if file]
+        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
+    return []
 
 
 def _say_nothing(message: str) -> None:

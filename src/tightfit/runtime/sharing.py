@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tightfit.errors import DoesNotFit, TightfitError
+from tightfit.errors import DoesNotFit
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import capacity_of
 from tightfit.runtime.loader import Loader
@@ -76,12 +76,18 @@ class SharedMemory:
             self._measure_need(loader)
         self.loaders.append(loader)
 
+    def remove(self, loader: Loader) -> None:
+        self.loaders.remove(loader)
+        self._needs.pop(loader, None)
+
     def free(self, found: Survey) -> Memory:
         return capacity_of(found.machine, self._limits)
 
     def room_for(self, loader: Loader) -> Memory:
         """Return the budget, less what embedding models keep."""
-        kept = (need for other, need in self._needs.items() if other is not loader and other.stays)
+        kept = (
+            need for other, need in [*self._needs.items()] if other is not loader and other.stays
+        )
         return self.total - sum(kept, NOTHING)
 
     def _measure_need(self, loader: Loader) -> None:
@@ -97,9 +103,10 @@ class SharedMemory:
 
     def allot(self, loader: Loader) -> Memory:
         """Give a model its share for its next start, and return what that will take."""
+        self._emptiest[loader] = replace(self._emptiest[loader], model=loader.refresh())
         try:
             self._measure_need(loader)
-        except TightfitError:  # more may be free by now, or the file may be another
+        except DoesNotFit:  # more may be free by now
             self._note(loader, loader.survey())
             self._measure_need(loader)
         room, needs = self.room_for(loader), self._needs.items()

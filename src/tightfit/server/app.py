@@ -71,7 +71,7 @@ class _Endpoint:
         gateway, scheduler = self.gateway, self.gateway.scheduler
         scheduler.require_open()
         slots = sum(each.settings.slots for each in scheduler.runners if each.is_loaded)
-        admitted = gateway.admission.body_of(request, slots)
+        admitted = gateway.admission.body_of(request, slots, route.brief)
         async with admitted if request.method == "POST" else nullcontext(b"") as body:
 
             async def work(reply: Reply) -> None:

@@ -3,8 +3,8 @@
 import math
 from array import array
 
-from tightfit.server.apis.call import encode, model_of
-from tightfit.server.apis.embeddings import EmbeddingCall, Input, rerank_texts
+from tightfit.server.apis.call import model_of
+from tightfit.server.apis.embeddings import EmbeddingCall, Input, RerankCall
 from tightfit.server.gateway import Visit
 from tightfit.server.oversize import MOST_BYTES_PER_TOKEN
 from tightfit.server.refusal import Refusal
@@ -26,10 +26,13 @@ async def embed(parse: type[EmbeddingCall], visit: Visit) -> None:
 
 
 async def rerank(visit: Visit) -> None:
-    texts, gateway = rerank_texts(visit.fields), visit.gateway
+    call, gateway = RerankCall(visit.fields), visit.gateway
     runner = gateway.scheduler.find(model_of(visit.fields), "rerank")
-    with gateway.activity.request(visit.path, runner.name, f"{len(texts) - 1:,} to rank"):
-        await _rerank(visit, runner, texts)
+    title = f"{len(call.documents):,} to rank"
+    with gateway.activity.request(visit.path, runner.name, title) as entry:
+        await _rerank(runner, call)
+        entry.prompt_tokens = entry.prompt_tokens_read = call.tokens
+    visit.reply.write(call.answer(runner.name), last=True)
 
 
 @replayed
@@ -47,13 +50,15 @@ async def _embed(visit: Visit, call: EmbeddingCall) -> None:
 
 
 @replayed
-async def _rerank(visit: Visit, runner: Runner, texts: list[str]) -> None:
+async def _rerank(runner: Runner, call: RerankCall) -> None:
     async with runner.use():
-        for text in texts:
-            await _fitted(runner, text, truncates=False)
-        plain = {} if "texts" in visit.fields else {"documents": texts[1:]}
-        answer = await runner.engine.rerank(visit.fields | plain | {"model": runner.name})
-    visit.reply.write(encode(answer), last=True)
+        while group := call.documents[len(call.scores) : len(call.scores) + _AT_ONCE]:
+            for text in (call.query, *group):
+                await _fitted(runner, text, truncates=False)
+            answer = await runner.engine.rerank(call.query, group)
+            call.tokens += answer["usage"]["prompt_tokens"]
+            results = sorted(answer["results"], key=lambda each: each["index"])
+            call.scores += [each["relevance_score"] for each in results]
 
 
 async def _fitted(runner: Runner, given: Input, truncates: bool) -> Input:
@@ -76,6 +81,9 @@ async def _fitted(runner: Runner, given: Input, truncates: bool) -> Input:
             {"type": "exceed_context_size_error", "n_prompt_tokens": len(tokens), "n_ctx": context},
         )
     assert not isinstance(tokens, str)
+    runner.warn(
+        f"An input was cut to the {limit:,} tokens that this model takes. Send shorter ones."
+    )
     marks = await runner.engine.tokenize("")  # which the model expects around every input
     ending = tokens[-1:] if marks[-1:] == tokens[-1:] else []
     return tokens[: limit - len(ending)] + ending

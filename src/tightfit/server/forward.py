@@ -10,6 +10,7 @@ from tightfit.server.apis.call import encode, model_of
 from tightfit.server.chat_page import plain
 from tightfit.server.gateway import Visit
 from tightfit.server.oversize import check_size
+from tightfit.server.pictures import names_an_address
 from tightfit.server.refusal import Refusal
 from tightfit.server.runner import Runner
 from tightfit.server.scheduler import replayed
@@ -29,6 +30,9 @@ async def forward(visit: Visit) -> None:
     role: Role | None = None if visit.path.endswith("tokenize") else "chat"
     async with visit.gateway.scheduler.acquire(model_of(visit.fields), role) as runner:
         check_size(visit.fields, runner.settings.context)
+        may_fetch = not runner.loader.model.projector or visit.gateway.access.trusts(visit.request)
+        if not may_fetch and names_an_address(visit.fields):
+            raise Refusal(400, "This route takes no picture by its address. Send a data: URL.")
         addressed = runner.engine.process.api.addressed(visit.fields)
         await _pass_on(visit, runner, encode(addressed) if addressed else visit.body)
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from tightfit.server.refusal import Refusal
 from tightfit.units import MiB, format_size
 
 MOST_WAITING = 64
+MOST_BRIEF = 4096  # a front end sends all the pieces of a document to be embedded at once
 MOST_NESTING = 128
 LARGEST_BODY = 64 * MiB  # 200,000 tokens are about 1 MiB, and a photo about 5
 ALL_BODIES = 256 * MiB
@@ -23,15 +25,17 @@ _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 class Admission:
     def __init__(self) -> None:
-        self._requests = self._bytes = 0
+        self._requests: Counter[bool] = Counter()  # by whether they are brief
+        self._bytes = 0
 
     @asynccontextmanager
-    async def body_of(self, request: Request, slots: int) -> AsyncIterator[bytes]:
+    async def body_of(self, request: Request, slots: int, brief: bool) -> AsyncIterator[bytes]:
         """The request keeps its place for as long as the context lasts."""
-        if self._requests >= max(slots, 1) + MOST_WAITING:
-            raise Refusal(429, f"{MOST_WAITING} requests are waiting already. Try again later.")
+        most = MOST_BRIEF if brief else MOST_WAITING
+        if self._requests[brief] >= max(slots, 1) + most:
+            raise Refusal(429, f"{most:,} requests are waiting already. Try again later.")
         self._check(stated := int(request.headers.get("content-length", 0)), stated)
-        self._requests += 1
+        self._requests[brief] += 1
         chunks, size = request.stream(), 0
         try:
             parts = bytearray()
@@ -42,7 +46,8 @@ class Admission:
             body, parts = bytes(parts), bytearray()
             yield body
         finally:
-            self._requests, self._bytes = self._requests - 1, self._bytes - size
+            self._requests[brief] -= 1
+            self._bytes -= size
 
     def _check(self, size: int, added: int) -> None:
         if size > LARGEST_BODY:

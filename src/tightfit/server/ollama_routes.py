@@ -31,6 +31,8 @@ async def generate(visit: Visit) -> None:
     """Handle /api/chat and /api/generate."""
     body, call = visit.fields, ollama.parse(visit.path, visit.fields)
     runner = visit.gateway.scheduler.find(model_of(body), "chat" if call else None)
+    if call and call.request.get("repeat_last_n") == -1:  # Ollama's word for the whole context
+        call.request["repeat_last_n"] = runner.context
     if names := ollama.unread_options(body):
         runner.warn(f"These options of a request were left out: {', '.join(names):.200}.")
     try:

@@ -57,10 +57,11 @@ def _too_long(tokens: int, context: int) -> Refusal:
 
 
 def _texts(request: Json) -> list[str]:
-    """Return only what is sure to be in the prompt. A template may leave out old reasoning."""
+    """Return only what is sure to be in the prompt. A template may cut the earlier answers."""
     said: list[Any] = [request.get("prompt")]
     for message in messages if isinstance(messages := request.get("messages"), list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
+        is_kept = isinstance(message, dict) and message.get("role") != "assistant"
+        content = message.get("content") if is_kept else None
         parts = content if isinstance(content, list) else [{"text": content}]
         said += [part.get("text") for part in parts if isinstance(part, dict)]
     return [text for text in said if isinstance(text, str)]

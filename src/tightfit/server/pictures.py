@@ -44,6 +44,18 @@ async def with_pictures(chat: Json, trusted: bool) -> Json:
     return chat | {"messages": messages}
 
 
+def names_an_address(value: Any) -> bool:
+    """Whether a request in any API's form would make the engine fetch something."""
+    if isinstance(value, list):
+        return any(map(names_an_address, value))
+    return isinstance(value, dict) and any(
+        name in ("url", "image_url", "data") and each.startswith("http")
+        if isinstance(each, str)
+        else names_an_address(each)
+        for name, each in value.items()
+    )
+
+
 def _parts(chat: Json) -> list[Json]:
     contents = (message.get("content") for message in chat["messages"])
     return [part for content in contents if isinstance(content, list) for part in content]

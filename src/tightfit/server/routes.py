@@ -45,6 +45,7 @@ class Work:
     handler: Callable[[Visit], Awaitable[None]]
     framing: Framing = SSE
     public: bool = False
+    brief: bool = False  # it waits in a longer queue, apart from those that generate
 
 
 class _PageFile(StringConvertor):
@@ -72,7 +73,7 @@ ROUTES = (
     Work("POST", "/v1/chat/completions/input_tokens /chat/completions/input_tokens", forward),
     Work("POST", "/v1/responses/input_tokens /responses/input_tokens", forward),
     Work("POST", "/v1/audio/transcriptions /audio/transcriptions", transcribe),
-    Work("POST", "/v1/embeddings", partial(embed, EmbeddingCall)),
+    Work("POST", "/v1/embeddings", partial(embed, EmbeddingCall), brief=True),
     View("GET", "/v1/models /models", listing.models),
     View("GET", "/v1/models/{id:path}", listing.one_model),
     # Anthropic
@@ -81,13 +82,13 @@ ROUTES = (
     # llama.cpp
     Work("POST", "/completion /completions /infill", partial(generate, RawCall)),
     Work("POST", "/tokenize /detokenize /apply-template /v1/chat/completions/control", forward),
-    Work("POST", "/v1/rerank /v1/reranking /rerank /reranking", rerank),
+    Work("POST", "/v1/rerank /v1/reranking /rerank /reranking", rerank, brief=True),
     View("GET", "/props", listing.props),
     View("GET", "/health /v1/health", listing.health, public=True),
     # Ollama
     Work("POST", "/api/chat /api/generate", ollama_routes.generate, OLLAMA),
-    Work("POST", "/api/embed", partial(embed, EmbedCall), OLLAMA),
-    Work("POST", "/api/embeddings", partial(embed, OlderEmbedCall), OLLAMA),
+    Work("POST", "/api/embed", partial(embed, EmbedCall), OLLAMA, brief=True),
+    Work("POST", "/api/embeddings", partial(embed, OlderEmbedCall), OLLAMA, brief=True),
     Work("POST", "/api/show", ollama_routes.show, OLLAMA),
     View("GET", "/api/tags", ollama_routes.tags, OLLAMA),
     View("GET", "/api/ps", ollama_routes.loaded, OLLAMA),

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from tightfit.conversations.keeper import Keeper
@@ -40,29 +41,32 @@ class State(StrEnum):
     STOPPED = auto()
 
 
+@dataclass(frozen=True)
+class Offer:
+    """A model that the server is to offer."""
+
+    loader: Loader
+    aliases: tuple[str, ...] = ()
+    idle_seconds: float | None = None
+    optional: bool = False  # the server goes on without it if it cannot run
+
+
 class Runner:
     """It lives on the event loop. An engine is replaced only when it has no users."""
 
     engine: EngineClient  # these two are those of the latest engine
     slots: SlotPool
 
-    def __init__(
-        self,
-        loader: Loader,
-        activity: Activity,
-        chat_page: ChatPage,
-        idle_seconds: float | None = None,
-        aliases: tuple[str, ...] = (),
-        has_company: bool = False,
-    ) -> None:
-        self.loader, self.name, self.role = loader, loader.name, loader.role
-        self.names = (self.name, *aliases)
-        self._activity, self._prefix = activity, f"{self.name}: " if has_company else ""
+    def __init__(self, offer: Offer, activity: Activity, chat_page: ChatPage, alone: bool) -> None:
+        self.offer, self.loader = offer, offer.loader
+        self.name, self.role = offer.loader.name, offer.loader.role
+        self.aliases = {each.lower() for each in offer.aliases}
+        self._activity, self.prefix = activity, "" if alone else f"{self.name}: "
         self.state = State.UNLOADED
         self.running: Running | None = None  # the latest engine, even if it has ended
         self.problem: str | None = None  # why the last engine ended, or the next did not start
         self.loads = self.restarts = 0
-        self.idle_seconds = self._usual_idle_seconds = idle_seconds
+        self.idle_seconds = offer.idle_seconds
         self.last_used = time.monotonic()
         self.users: set[Ticket] = set()
         self.waiting: list[Ticket] = []  # for an engine, in order
@@ -136,7 +140,7 @@ class Runner:
             )
 
     def warn(self, message: str) -> None:
-        self._activity.warn(self._prefix + message)
+        self._activity.warn(self.prefix + message)
 
     def keep_for(self, seconds: float | None) -> None:
         """Let a client say how long the model may be idle, until it is next unloaded."""
@@ -186,7 +190,7 @@ class Runner:
             raise
         self.loads += 1
         if not is_first:
-            self._say("The engine is ready again.")
+            self._say("The engine is ready again." if self.problem else "Loaded the model again.")
         elif reason := self.why_nothing_is_saved:
             self._say(reason)
         self.state, self.problem, self.last_used = State.READY, None, time.monotonic()
@@ -209,7 +213,7 @@ class Runner:
         process, started = self.engine.process, time.monotonic()
         while process.alive:
             if not self.users and (reason := self._reason_to_go()):
-                self.state, self.idle_seconds = State.UNLOADED, self._usual_idle_seconds
+                self.state, self.idle_seconds = State.UNLOADED, self.offer.idle_seconds
                 await self._chat_page.keep(self.engine)
                 await self._unload()
                 self._say(f"Unloaded {reason}. The next request loads it again.")
@@ -289,10 +293,12 @@ class Runner:
             return "to make room for another model"
         idle = 0 if self.waiting else time.monotonic() - self.last_used
         is_due = self.idle_seconds is not None and idle > self.idle_seconds
-        return "the idle model" if is_due else None
+        return (
+            None if not is_due else "the idle model" if self.idle_seconds else "as a client asked"
+        )
 
     def _say(self, message: str) -> None:
-        self._activity.say(self._prefix + message)
+        self._activity.say(self.prefix + message)
 
     async def _unload(self) -> None:
         """A shutdown that comes during the saves joins them, and does not cut them off."""

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import wraps
+from itertools import chain
 from typing import Any, ParamSpec
 
 from tightfit.engine.client import EngineLost, EngineRefusal
@@ -29,18 +30,25 @@ class Scheduler:
         self.runners: list[Runner] = []  # the chat models first
         self.is_started = False
         self.stopping = asyncio.Event()
-        self._loading = asyncio.Lock()
+        self._making_room, self._loading = asyncio.Lock(), asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, runners: list[Runner], memory: SharedMemory) -> None:
         """Load the embedding models, and a chat model if there is only one. Raises if one fails."""
         self.runners, self._memory = sorted(runners, key=lambda each: each.role != "chat"), memory
         self._tasks = [starting] if (starting := asyncio.current_task()) else []
-        for runner in reversed(self.runners):
-            if self._is_resident(runner):
-                runner.state = State.LOADING
+        for runner in [each for each in reversed(self.runners) if self._is_resident(each)]:
+            runner.state = State.LOADING
+            try:
                 await self._load(runner)
-        self._tasks = [asyncio.create_task(self._keep(runner)) for runner in runners]
+            except TightfitError as error:
+                if not runner.offer.optional or len(self.runners) == 1:
+                    error.args = (f"{runner.prefix}{error}",)
+                    raise
+                runner.warn(f"It is not served. {error}")
+                self.runners.remove(runner)
+                memory.remove(runner.loader)
+        self._tasks = [asyncio.create_task(self._keep(runner)) for runner in self.runners]
         self.is_started = True
 
     async def stop(self) -> None:
@@ -68,9 +76,10 @@ class Scheduler:
     def named(self, name: str) -> Runner | None:
         """Ollama's clients add `:latest`, and ignore case."""
         loose = name.lower().removesuffix(":latest")
-        exact = (each for each in self.runners if name in each.names)
-        near = (each for each in self.runners if loose in map(str.lower, each.names))
-        return next(exact, None) or next(near, None)
+        exact = (each for each in self.runners if name == each.name)
+        near = (each for each in self.runners if loose == each.name.lower())
+        aliased = (each for each in self.runners if {name.lower(), loose} & each.aliases)
+        return next(chain(exact, near, aliased), None)
 
     def find(self, name: str | None, role: Role | None = "chat") -> Runner:
         """The only model of a role answers to any name, and the first answers to none."""
@@ -110,35 +119,43 @@ class Scheduler:
                 if runner.is_loaded:
                     await runner.watch()
                 await runner.until_wanted()
-                async with self._loading:
-                    await self._load(runner)
+                await self._load(runner)
             except (TightfitError, OSError, EngineLost, EngineRefusal) as error:
                 await runner.load_failed(str(error), keeps_trying=self._is_resident(runner))
             except Exception as error:  # or its requests would wait for ever
                 await runner.load_failed(describe_bug(error), keeps_trying=False)
 
     async def _load(self, runner: Runner) -> None:
-        try:
-            found = await self._make_room(runner)
-        finally:
-            for other in self.runners:
-                other.drain(False)
-        if found:
-            await runner.load(found)
-        else:
-            runner.state = State.UNLOADED
+        memory, loader = self._memory, runner.loader
+        if len(memory.loaders) == 1 and not (runner.running or loader.expected):
+            return await runner.load(memory.first_survey(loader))
+        if self._is_resident(runner):  # so it need not wait for another model's last answer
+            async with self._loading:
+                if loader.expected:
+                    await asyncio.to_thread(memory.allot, loader)
+                return await runner.load(await self._survey(runner))
+        async with self._making_room:
+            try:
+                found = await self._make_room(runner)
+            finally:
+                for other in self.runners:
+                    other.drain(False)
+            if not found:
+                runner.state = State.UNLOADED
+                return None
+            async with self._loading:
+                return await runner.load(found)
+
+    async def _survey(self, runner: Runner) -> Survey:
+        return await asyncio.to_thread(self._memory.survey, runner.loader, self.stopping.is_set)
 
     async def _make_room(self, runner: Runner) -> Survey | None:
         """Wait until the models in its way have gone. None if it is no longer worth that."""
-        memory, loader, is_cancelled = self._memory, runner.loader, self.stopping.is_set
-        if len(self.runners) == 1:
-            if not runner.running:
-                return memory.first_survey(loader)
-            return await asyncio.to_thread(memory.survey, loader, is_cancelled)
+        memory, loader = self._memory, runner.loader
         need = await asyncio.to_thread(memory.allot, loader)
         free: Memory | None = None  # as measured, since other programs take memory too
         while runner.is_wanted:
-            loaded = self._evictable()
+            loaded, model = self._evictable(), loader.model
             unpromised = memory.room_for(loader) - sum(loaded.values(), NOTHING)
             victims = to_evict(need, unpromised, loaded) or to_evict(need, free or need, loaded)
             if victims and not runner.waiting:  # a restart that nobody waits for
@@ -148,9 +165,9 @@ class Scheduler:
             if victims:
                 await asyncio.sleep(TICK_SECONDS)
                 free = free if self._evictable().keys() == loaded.keys() else None
-                continue
-            found = await asyncio.to_thread(memory.survey, loader, is_cancelled)
-            if not to_evict(need, free := memory.free(found), self._evictable()):
+            elif (found := await self._survey(runner)).model is not model:  # its file is another
+                need = await asyncio.to_thread(memory.allot, loader)
+            elif not to_evict(need, free := memory.free(found), self._evictable()):
                 return found
         return None
 

@@ -17,6 +17,7 @@ from tightfit.settings import Settings
 
 _PROGRESS_SECONDS = 0.5
 _DRAFT_ROOM = 64
+_LONG_ANSWER = 8192  # tokens that are kept free for an answer without a limit
 
 
 class SlotPool:
@@ -78,7 +79,8 @@ class SlotPool:
         if not settings.kv_unified:
             return 0
         limit = output_limit(call.request, settings.max_tokens)
-        if limit is None or prompt.has_media or not prompt.tokens or call.path == "/infill":
+        limit = min(_LONG_ANSWER, settings.context // 2) if limit is None else limit
+        if prompt.has_media or not prompt.tokens or call.path == "/infill":
             return 1
         return (len(prompt.tokens) + limit + _DRAFT_ROOM) / settings.context
 

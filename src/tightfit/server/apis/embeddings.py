@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Required, TypedDict
 
 import msgspec
 
-from tightfit.server.apis.call import Json, model_of
+from tightfit.server.apis.call import Json, encode, model_of
 from tightfit.server.apis.validation import check
 from tightfit.server.refusal import Refusal
 
@@ -69,8 +69,35 @@ def as_json(vector: "array[float]") -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(vector.tolist()))
 
 
-def rerank_texts(body: Json) -> list[str]:
-    """Return the query and then the documents."""
-    check(body, _Ranking)
-    documents = body.get("documents") or body.get("texts") or []
-    return [body["query"], *(each if isinstance(each, str) else each["text"] for each in documents)]
+class RerankCall:
+    """With `texts` for `documents`, it has the form of Hugging Face's server instead."""
+
+    def __init__(self, body: Json) -> None:
+        check(body, _Ranking)
+        if not (given := body.get("documents") or body.get("texts")):
+            raise Refusal(400, "`documents` must be a list of one or more texts.")
+        self._body, self.query = body, body["query"]
+        self.documents: list[str] = [
+            each if isinstance(each, str) else each["text"] for each in given
+        ]
+        self.scores: list[float] = []
+        self.tokens = 0
+
+    def answer(self, model: str) -> bytes:
+        body, texts = self._body, self.documents
+        best = sorted(enumerate(self.scores), key=lambda pair: -pair[1])[: body.get("top_n")]
+        if "documents" not in body:
+            return encode(
+                [
+                    {"index": index, "score": score}
+                    | ({"text": texts[index]} if body.get("return_text") else {})
+                    for index, score in best
+                ]
+            )
+        results = [
+            {"index": index, "relevance_score": score}
+            | ({"document": {"text": texts[index]}} if body.get("return_documents") else {})
+            for index, score in best
+        ]
+        usage = {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
+        return encode({"model": model, "object": "list", "usage": usage, "results": results})

@@ -134,7 +134,8 @@ def keep_alive_of(body: Json) -> float | None:
 def unread_options(body: Json) -> list[str]:
     """Return the options that say how to load a model, which the plan decides here."""
     given = (name for name, value in (body.get("options") or {}).items() if value is not None)
-    return sorted(name for name in given if name not in (*_OPTIONS, "num_predict", "num_ctx"))
+    unread = (name for name in given if name not in (*_OPTIONS, "num_predict", "num_ctx"))
+    return sorted({name if re.fullmatch(r"\w{1,30}", name, re.A) else "others" for name in unread})
 
 
 def timestamp(seconds: float) -> str:
