@@ -3,7 +3,10 @@
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from support.command import eventually, serving
@@ -76,6 +79,21 @@ def test_a_good_copy_heals_a_server_whose_file_was_cut_short(model, tiny, tmp_pa
         shutil.copy(tiny, tmp_path / "good").replace(model)
         assert tokens(server) == expected
         assert server.http.get("/health").status_code == 200
+
+
+def test_a_file_that_is_replaced_during_its_load_is_not_served(model, dense, tiny, tmp_path):
+    def loading_engine():
+        with suppress(psutil.Error):
+            return next((c for c in server.process.children() if "serve" in c.cmdline()[3:]), None)
+
+    with serving(dense, model, *FROM_DISK) as server, ThreadPoolExecutor() as pool:
+        first = pool.submit(server.complete, "a", model="model")
+        eventually(lambda: server.models("state")["model"] == "loading")
+        (engine := eventually(loading_engine)).suspend()
+        shutil.copy(tiny, tmp_path / "new").replace(model)
+        engine.resume()
+        assert "changed while it was loaded" in first.result().text
+        assert server.complete("a", model="model").is_success
 
 
 def test_a_rename_or_a_new_permission_is_no_change(model, tiny, tmp_path):

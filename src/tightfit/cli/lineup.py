@@ -1,5 +1,6 @@
 """The models that `serve` offers: from its arguments, a file or the store, each with its flags."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -96,20 +97,16 @@ def line_up(
     offered = []
     for entry, model, values in opened:
         if chats and entry not in chats:
-            values, model = (
-                flags.for_model(entry.values, is_helper=True),
-                replace(model, projector=None),
-            )
+            values = flags.for_model(entry.values, is_helper=True)
+            model = replace(model, projector=None)
         request, name = Request.of(values), values["alias"] or model.name
         listener = listener_for(name, values["verbose"], notice)
         loader = Loader(model, request.goal, request.setup, listener, request.uses_profile, name)
         loader.store = store if loader.role == "chat" else None
         offered.append(Offer(loader, entry.aliases, values["idle_unload"], entry.optional))
     _check_names(offered)
-    if offered:
-        offer_better_engine(
-            next((e for e in offered if e.loader.role == "chat"), offered[0]).loader
-        )
+    if first := min(offered, key=lambda each: each.loader.stays, default=None):
+        offer_better_engine(first.loader)
     return _measured(offered, Goal(ram=flags.for_server["ram"], vram=flags.for_server["vram"]), say)
 
 
@@ -126,11 +123,9 @@ def _measured(offered: list[Offer], limits: Goal, say: Say) -> tuple[list[Offer]
 
 
 def _check_names(offered: Sequence[Offer]) -> None:
-    names = [each.loader.name.lower() for each in offered]
-    if twice := next(
-        (each.loader.name for each in offered if names.count(each.loader.name.lower()) > 1), None
-    ):
-        raise BadInput(f"Two models are called {twice!r}. Give each its own name in --config.")
+    names = Counter(each.loader.name.lower() for each in offered)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise BadInput(f"Two models are called {twice[0]!r}. Give each its own name in --config.")
 
 
 @contextmanager

@@ -295,10 +295,8 @@ class EngineClient:
         if status == 500 and not midway and self.process.api.blames_request(said):
             status, error = 400, error | {"code": 400, "type": "invalid_request_error"}
         message = self.process.explain(said, failures_before)
-        if (
-            said.startswith(("Compute error", "Context size"))
-            or error.get("type") == "exceed_context_size_error"
-        ):
+        is_overflow = error.get("type") == "exceed_context_size_error"
+        if is_overflow or said.startswith(("Compute error", "Context size")):
             cause = message
         elif "Jinja" in said:
             cause = "The model's chat template refused it."

@@ -62,6 +62,11 @@ class Loader:
             raise BadInput(f"{model.path} is another kind of model now. Start tightfit again.")
         return model
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the model's files have changed since their headers were read."""
+        return _stamps(self.model) != self._stamps
+
     def refresh(self) -> Model:
         """Return the model as it is now, since a server may outlast the file that it opened."""
         if (stamps := _stamps(self.model)) != self._stamps:

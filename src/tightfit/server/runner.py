@@ -12,7 +12,7 @@ from tightfit.conversations.transfer import Transfer
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineClient
 from tightfit.engine.failures import EngineFailure
-from tightfit.errors import TightfitError
+from tightfit.errors import EngineError, TightfitError
 from tightfit.runtime.launch import Running
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.survey import Survey
@@ -239,27 +239,24 @@ class Runner:
             await self._unload()
 
     async def _connect(self, running: Running) -> None:
-        engine, settings, keeper = (
-            EngineClient(running.engine, running.plan),
-            running.plan.settings,
-            None,
-        )
+        engine, settings = EngineClient(running.engine, running.plan), running.plan.settings
         listing, props = await engine.describe("/v1/models"), await engine.describe("/props")
+        keeper = None
         if (store := self.loader.store) and engine.has("/slots"):
             transfer = await asyncio.to_thread(
                 lambda: Transfer(engine, store, running.model, self.name, settings, running.origin)
             )
             keeper = Keeper(transfer, self.warn)
+        if self.loader.is_stale:  # so neither the plan nor the fingerprint may be the engine's
+            raise EngineError(f"{running.model.path} changed while it was loaded. Try again.")
         self._earlier_failures = self.failures
         self.running, self.listing, self.props = running, listing, props
         self.engine, self.slots, self._unloading = engine, SlotPool(engine, settings, keeper), None
 
     async def _restart_once_whole(self) -> None:
         """Until then a copy may be under way, and requests get the error of the failing read."""
-        path, waiting = (
-            self.engine.process.files.changed() or self.loader.model.path,
-            [*self.waiting],
-        )
+        path = self.engine.process.files.changed() or self.loader.model.path
+        waiting = [*self.waiting]
         self.problem = problem = f"{path} was changed or replaced while the engine read it."
         try:
             await asyncio.to_thread(self.loader.reopen)
@@ -292,10 +289,9 @@ class Runner:
         if self.state is State.DRAINING:
             return "to make room for another model"
         idle = 0 if self.waiting else time.monotonic() - self.last_used
-        is_due = self.idle_seconds is not None and idle > self.idle_seconds
-        return (
-            None if not is_due else "the idle model" if self.idle_seconds else "as a client asked"
-        )
+        if self.idle_seconds is None or idle <= self.idle_seconds:
+            return None
+        return "the idle model" if self.idle_seconds else "as a client asked"
 
     def _say(self, message: str) -> None:
         self._activity.say(self.prefix + message)
