@@ -68,7 +68,7 @@ def _shortened(line: str) -> str:
 
 
 def _failures(lines: Sequence[str], bare: Sequence[str]) -> Iterator[Finding]:
-    """As for the supervisor, a line's first signature wins. NInfer's take in its prefix."""
+    """As in the server, a line's first signature wins. NInfer's take in its prefix."""
     explained: set[int] = set()
     for signatures, searched in ((ninfer.SIGNATURES, lines), (SIGNATURES, bare)):
         for signature in signatures:

@@ -1,6 +1,6 @@
 """Lines in a log that give a problem away, though the engine may run on.
 
-Those that explain why an engine ended are in `engine/failures.py`, for the supervisor too.
+Those that explain why an engine ended are in `engine/failures.py`, for the server too.
 """
 
 import re
