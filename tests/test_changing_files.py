@@ -81,6 +81,17 @@ def test_a_good_copy_heals_a_server_whose_file_was_cut_short(model, tiny, tmp_pa
         assert server.http.get("/health").status_code == 200
 
 
+def test_other_weights_after_a_failed_read_are_no_repair(model, tiny, tmp_path):
+    swap_experts(other := shutil.copy(tiny, tmp_path / "other"))
+    with serving(model, *PAGED) as server:
+        old = tokens(server)
+        os.truncate(model, model.stat().st_size - 2**21)
+        assert "could not supply" in server.complete(words(2, 200)).text
+        model.write_bytes(other.read_bytes())
+        assert tokens(server) != old
+        assert server.status()["restarts"] == 1
+
+
 def test_a_file_that_is_replaced_during_its_load_is_not_served(model, dense, tiny, tmp_path):
     def loading_engine():
         with suppress(psutil.Error):

@@ -26,7 +26,7 @@ from tightfit.conversations.saver import Saver
 from tightfit.conversations.slots import Claim, Slots, Unsaved
 from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import as_tokens
-from tightfit.engine.client import EngineClient, EngineLost
+from tightfit.engine.client import EngineClient, EngineLost, engine_connections
 from tightfit.engine.command import Command
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import Engine
@@ -129,7 +129,7 @@ def test_a_request_cancelled_at_any_step_closes_its_connection():
             connections.remove(writer)
             writer.close()
 
-        client = httpx2.AsyncClient(transport=connections(), timeout=None, trust_env=False)
+        client = httpx2.AsyncClient(transport=engine_connections(), timeout=None, trust_env=False)
         async with await asyncio.start_server(never_answer, "127.0.0.1") as listener:
             url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
             for steps in range(40):

@@ -52,7 +52,7 @@ class SavedSlot(NamedTuple):
     size: int
 
 
-def connections() -> httpx2.AsyncHTTPTransport:
+def engine_connections() -> httpx2.AsyncHTTPTransport:
     """Return a pool that keeps one connection, for less than the engine's five seconds.
 
     It has no time limits, since the watchdog sets those. A whole client around it would add half a
@@ -66,7 +66,7 @@ class EngineClient:
     """Its calls raise EngineRefusal and EngineLost. Cancelling one makes the engine drop it."""
 
     def __init__(self, process: Engine, plan: Plan) -> None:
-        self.process, self._http = process, connections()
+        self.process, self._http = process, engine_connections()
         self._headers = httpx2.Headers({**process.headers, "accept-encoding": "identity"})
         self._url = lru_cache(64)(httpx2.URL(process.url).join)
         self.watchdog = Watchdog(plan.settings, any(tier.used for tier in plan.budget.gpus))

@@ -29,6 +29,17 @@ class FileWatch:
             self._changed = self._changed or next(filter(self._differs, self._files), None)
         return self._changed
 
+    def accept_repair(self) -> bool:
+        """Forget the change if each file has its old size and its old samples again."""
+        now = {path: os.fstat(file.fileno()) for path, file in self._files.items()}
+        for path, status in now.items():
+            if self.is_replaced(path) or status.st_size != self._seen[path].st_size:
+                return False
+            if sampled_digest(path) != self._digests[path]:
+                return False
+        self._seen, self._changed = now, None
+        return True
+
     def is_replaced(self, path: Path) -> bool:
         with suppress(OSError):
             return not os.path.samestat(path.stat(), self._seen[path])

@@ -1,5 +1,6 @@
 """The policy for starting one model's engine: the first time, and each time after that."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.recovery import after_running_out
 from tightfit.runtime.survey import Setup, Survey, survey
 from tightfit.settings import Goal, Memory, Settings
+
+SHORTAGE_SECONDS = 600
 
 
 @dataclass(eq=False)
@@ -39,7 +42,7 @@ class Loader:
     _usual: Settings | None = field(default=None, init=False)  # those of a start with no shortage
 
     def __post_init__(self) -> None:
-        self._stamps = _stamps(self.model)
+        self._stamps, self._short_until = _stamps(self.model), 0.0
 
     @property
     def name(self) -> str:
@@ -101,8 +104,11 @@ class Loader:
         return tuned_goal(found, goal, say) if is_tuned else goal, goal
 
     def _after_last_engine(self, found: Survey) -> Goal:
-        """Ask for less memory if the last engine ran out of it. A shortage before that is over."""
-        if not ((last := self.last) and last.engine.failure().code.startswith("out-of-")):
+        """Ask for less memory while a shortage is recent. An older one may be over."""
+        if not (last := self.last):
+            return self.goal
+        has_run_out = last.engine.failure().code.startswith("out-of-")
+        if not has_run_out and time.monotonic() > self._short_until:
             return self.goal
         goal = replace(self.goal, ceilings=last.ceilings)
         smaller = after_running_out(goal, last.plan, last.engine.failure(), list(last.engine.log))
@@ -113,6 +119,8 @@ class Loader:
         folder = self.store.ready_folder() if self.store else self.state_folder
         goal = self._as_before(found, goal)
         self.last = launch(found, goal, listener, self.name, folder, cancelled=cancelled)
+        if self.last.ceilings != goal.ceilings:  # a start failed, as the next one would
+            self._short_until = time.monotonic() + SHORTAGE_SECONDS
         settings = self.last.plan.settings
         if not (self.last.ceilings or (self._usual and settings.context < self._usual.context)):
             self._usual = settings

@@ -75,7 +75,7 @@ class Runner:
         self.props: Json = {}
         self._asked = asyncio.Event()
         self._unloading: asyncio.Task[None] | None = None
-        self._chat_page, self._delay, self._earlier_failures = chat_page, 0.0, 0
+        self._chat_page, self._delay = chat_page, 0.0
 
     @property
     def settings(self) -> Settings:
@@ -107,11 +107,6 @@ class Runner:
             return False
         files = (process := self.engine.process).files
         return bool(files.changed() or (process.failures and files.any_replaced()))
-
-    @property
-    def failures(self) -> int:
-        """How often our library has failed a call, in all of the model's engines."""
-        return self._earlier_failures + (self.running.engine.failures if self.running else 0)
 
     @property
     def is_wanted(self) -> bool:
@@ -249,22 +244,29 @@ class Runner:
             keeper = Keeper(transfer, self.warn)
         if self.loader.is_stale:  # so neither the plan nor the fingerprint may be the engine's
             raise EngineError(f"{running.model.path} changed while it was loaded. Try again.")
-        self._earlier_failures = self.failures
         self.running, self.listing, self.props = running, listing, props
         self.engine, self.slots, self._unloading = engine, SlotPool(engine, settings, keeper), None
 
     async def _restart_once_whole(self) -> None:
         """Until then a copy may be under way, and requests get the error of the failing read."""
-        path = self.engine.process.files.changed() or self.loader.model.path
+        process = self.engine.process
+        path = process.files.changed() or self.loader.model.path
         waiting = [*self.waiting]
         self.problem = problem = f"{path} was changed or replaced while the engine read it."
         try:
             await asyncio.to_thread(self.loader.reopen)
+            # A failed read asks the user to repair the file. Samples prove less than a new load,
+            # so no other change is judged by them.
+            is_repaired = process.failures and await asyncio.to_thread(process.files.accept_repair)
         except (TightfitError, OSError):
             self.warn(f"{problem} It is loaded again once it is whole.")
             if self.is_ready and waiting == self.waiting:  # a later one may be after the repair
                 self._let_in()
             await asyncio.sleep(4 * TICK_SECONDS)
+            return
+        if is_repaired:
+            self.problem = None
+            self.warn(f"{path} has its old size and samples again, so the engine goes on with it.")
         else:
             self.engine.abort(EngineFailure("model-file-changed", problem))
 

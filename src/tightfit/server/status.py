@@ -78,6 +78,6 @@ def _engine_fields(runner: Runner) -> Json:
             "pid": running.engine.pid if is_up else None,
         },
         "plan": plan_json(running.plan),
-        "pager": asdict(pager) | {"failures": runner.failures} if pager else None,
+        "pager": asdict(pager) if pager else None,
         "kernels": asdict(kernels) if kernels else None,
     }
