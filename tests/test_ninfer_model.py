@@ -11,7 +11,7 @@ from support.hub import running_hub
 from support.ninfer import SIZES, framed, header, write_model
 from tightfit.errors import BadInput
 from tightfit.model.locate import locate
-from tightfit.model.ninfer import Weights
+from tightfit.ninfer.model import Weights
 
 SMALL = {"text/token_embedding": 10, "text/layers": 100}
 

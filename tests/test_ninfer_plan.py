@@ -10,13 +10,13 @@ import pytest
 from support.command import tightfit
 from support.ninfer import REPORTED, SIZES, write_model
 from tightfit.engine.flags import flatten
-from tightfit.engine.ninfer.arguments import read_arguments
-from tightfit.engine.ninfer.flags import server_flags
 from tightfit.errors import BadInput
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
-from tightfit.plan.ninfer.budget import reservation_for
-from tightfit.plan.ninfer.planner import make_plan
+from tightfit.ninfer.arguments import read_arguments
+from tightfit.ninfer.budget import reservation_for
+from tightfit.ninfer.flags import server_flags
+from tightfit.ninfer.planner import make_plan
 from tightfit.settings import Goal, Settings
 from tightfit.units import GiB, MiB
 

@@ -9,7 +9,7 @@ import pytest
 
 from support.command import serving
 from support.ninfer import FakeNinfer, without_cards, write_model
-from tightfit.engine.ninfer.api import NinferApi
+from tightfit.ninfer.api import NinferApi
 from tightfit.settings import Settings
 
 _numbers = count()
@@ -173,7 +173,7 @@ def test_timings_go_to_the_request_with_their_counts_else_the_clock_serves(monke
         fields = {"result": result, "timings_seconds": {"prefill": 1, "decode": 0}}
         return json.dumps({"event": "request_done", "speculative": drafts, **fields})
 
-    monkeypatch.setattr("tightfit.engine.ninfer.api._LOG_SECONDS", 0.01)
+    monkeypatch.setattr("tightfit.ninfer.api._LOG_SECONDS", 0.01)
     api = NinferApi("q", Settings())
     lines = [done(10), "not JSON", done(20), done(30, "cancelled"), done(40)[:50]]
     api.request_log.path.write_text("\n".join(lines), encoding="utf-8")

@@ -11,11 +11,11 @@ import pytest
 from support.command import serving, tightfit
 from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
 from tightfit.engine.failures import EngineFailure
-from tightfit.engine.ninfer import driver
-from tightfit.engine.ninfer.failures import Shortfall, diagnose, read_shortfall
 from tightfit.errors import BadInput, EngineError
 from tightfit.machine.machine import Gpu
 from tightfit.model.locate import locate
+from tightfit.ninfer import driver
+from tightfit.ninfer.failures import Shortfall, diagnose, read_shortfall
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal

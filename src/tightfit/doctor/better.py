@@ -15,10 +15,10 @@ from tightfit.doctor.scripts.invocation import UNKNOWN
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.errors import BadInput
-from tightfit.model.ninfer import NinferModel
 from tightfit.model.shape import shape_of
-from tightfit.plan.ninfer import planner as ninfer_planner
-from tightfit.plan.ninfer.wishes import wished_settings
+from tightfit.ninfer import planner as ninfer_planner
+from tightfit.ninfer.model import NinferModel
+from tightfit.ninfer.wishes import wished_settings
 from tightfit.plan.planner import make_plan
 from tightfit.settings import Goal
 

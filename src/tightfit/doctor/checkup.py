@@ -7,7 +7,6 @@ from pathlib import Path
 from tightfit.doctor.disks import disk_findings, measure_disks, slow_disk
 from tightfit.doctor.dry_start import DryStart, dry_start
 from tightfit.doctor.finding import Checkup, Finding, worst_first
-from tightfit.doctor.rules.ninfer import unsupported_card
 from tightfit.engine.catalogue import Choice, choose_engine, choose_ninfer, named_driver
 from tightfit.engine.install.cuda import RELEASES
 from tightfit.errors import TightfitError
@@ -18,6 +17,7 @@ from tightfit.machine.probe import probe
 from tightfit.machine.wsl import configured_memory
 from tightfit.model.model import Model
 from tightfit.native.library import chosen_level
+from tightfit.ninfer.rules import unsupported_card
 from tightfit.runtime.idle_card import advice_once_installed
 from tightfit.units import format_size
 

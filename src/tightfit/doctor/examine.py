@@ -8,7 +8,6 @@ from tightfit.doctor.better import Better, better_launch
 from tightfit.doctor.finding import Finding, worst_first
 from tightfit.doctor.llama_launch import keys_of, llama_launch
 from tightfit.doctor.logs import before_the_log, log_findings
-from tightfit.doctor.ninfer_launch import ninfer_launch, ninfer_outcome
 from tightfit.doctor.outcome import outcome_of
 from tightfit.doctor.rules import apply_rules
 from tightfit.doctor.rules.case import Case
@@ -18,6 +17,7 @@ from tightfit.doctor.secrets import named_keys, printable
 from tightfit.doctor.site import Site, model_of
 from tightfit.errors import BadInput
 from tightfit.model.model import Model
+from tightfit.ninfer.launch import ninfer_launch, ninfer_outcome
 from tightfit.settings import Goal
 from tightfit.units import MiB
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.rules.ninfer import SAVINGS
 from tightfit.doctor.secrets import quotable
 from tightfit.doctor.symptoms import SYMPTOMS
 from tightfit.engine.failures import SIGNATURES, Signature
-from tightfit.engine.ninfer import failures as ninfer
+from tightfit.ninfer import failures as ninfer
+from tightfit.ninfer.rules import SAVINGS
 from tightfit.units import format_size
 
 _PREFIX = re.compile(

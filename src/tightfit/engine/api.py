@@ -8,7 +8,7 @@ from typing import Any
 import httpx2
 
 from tightfit.engine.failures import EngineFailure, diagnose
-from tightfit.engine.ninfer.request_log import RequestLog
+from tightfit.ninfer.request_log import RequestLog
 from tightfit.templates.rules import Rules
 
 Json = dict[str, Any]

@@ -9,9 +9,9 @@ from tightfit.engine.driver import Description, Driver
 from tightfit.engine.embedded import INSTALL_ANOTHER, NOTHING_TO_ATTACH_TO, EmbeddedDriver
 from tightfit.engine.install import installed
 from tightfit.engine.llama_server import LlamaServerDriver
-from tightfit.engine.ninfer.driver import PROGRAM, NinferDriver, how_to_get_it, not_for_llama_cpp
 from tightfit.errors import BadInput, TightfitError
 from tightfit.machine.devices import usable_gpus
+from tightfit.ninfer.driver import PROGRAM, NinferDriver, how_to_get_it, not_for_llama_cpp
 
 # Where an engine lies in a folder that is named: that of the program, or of its source or build.
 _IN_A_FOLDER = (

@@ -20,11 +20,11 @@ from tightfit.engine.failures import EngineFailure
 from tightfit.engine.interruptible import INTERRUPTIBLE
 from tightfit.engine.lifeline import spawn_tied
 from tightfit.engine.log import Log
-from tightfit.engine.ninfer.request_log import RequestLog
 from tightfit.engine.vitals import Vitals
 from tightfit.model.watch import FileWatch
 from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
+from tightfit.ninfer.request_log import RequestLog
 
 _POLL_SECONDS = 0.02
 STILL_SECONDS_AT_START = 120

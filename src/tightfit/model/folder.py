@@ -8,9 +8,9 @@ from tightfit.model.beside import with_local_draft
 from tightfit.model.choose import NAMED_AS_DRAFT, Offer
 from tightfit.model.disk import require_space
 from tightfit.model.model import Model
-from tightfit.model.ninfer import ENDING, open_file
 from tightfit.model.progress import Progress
 from tightfit.model.store import Shelf
+from tightfit.ninfer.model import ENDING, open_file
 
 
 def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:

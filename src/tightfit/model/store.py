@@ -23,8 +23,8 @@ from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
 from tightfit.model.disk import explain_failures, partial_path, size_of, sync
 from tightfit.model.model import Model
-from tightfit.model.ninfer import open_file
 from tightfit.model.progress import Progress
+from tightfit.ninfer.model import open_file
 
 FORMAT_VERSION = 1
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)\b)', re.I)

@@ -7,10 +7,10 @@ from typing import Any
 from tightfit.engine.catalogue import choose_driver, choose_ninfer
 from tightfit.engine.flags import Dialect, Flag, server_flags
 from tightfit.engine.llama_server import LlamaServerDriver
-from tightfit.engine.ninfer import flags as ninfer
-from tightfit.engine.ninfer.driver import PROGRAM
 from tightfit.errors import BadInput
 from tightfit.model.model import Model
+from tightfit.ninfer import flags as ninfer
+from tightfit.ninfer.driver import PROGRAM
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Setup
 from tightfit.settings import Goal

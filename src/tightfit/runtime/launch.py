@@ -18,10 +18,11 @@ from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
 from tightfit.native.library import chosen_level
 from tightfit.native.weights import divide, preload
+from tightfit.ninfer import recovery as ninfer_recovery
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import PINNED, Plan
 from tightfit.plan.rig import Rig
-from tightfit.runtime import ninfer_recovery, recovery
+from tightfit.runtime import recovery
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.recovery import NO_ROTATION
 from tightfit.runtime.shortage import lacks_memory

@@ -11,7 +11,7 @@ from tightfit.conversations.store import Store
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import BadInput, DoesNotFit
 from tightfit.model.model import Model, Role, role_of
-from tightfit.model.ninfer import open_file
+from tightfit.ninfer.model import open_file
 from tightfit.plan.plan import Plan
 from tightfit.runtime.continuity import keeping, keeping_cache_types
 from tightfit.runtime.launch import Listener, Running, launch

@@ -14,9 +14,9 @@ from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.model.model import Model
-from tightfit.model.ninfer import NinferModel
 from tightfit.model.shape import shape_of
-from tightfit.plan.ninfer import planner as ninfer_planner
+from tightfit.ninfer import planner as ninfer_planner
+from tightfit.ninfer.model import NinferModel
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.plan.planner import make_plan
 from tightfit.runtime.idle_card import advice_once_installed

@@ -13,10 +13,10 @@ from tightfit.model.hub.peek import peek_header, peek_ninfer
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
 from tightfit.model.model import File, Model, load_model
-from tightfit.model.ninfer import ENDING, is_ninfer
 from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf, safe_name
+from tightfit.ninfer.model import ENDING, is_ninfer
 
 Targets = dict[Path, RemoteFile]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tightfit.model.header import Header, parse_header
 from tightfit.model.hub.repository import RemoteFile, Repository
-from tightfit.model.ninfer import NinferModel, parse_ninfer
+from tightfit.ninfer.model import NinferModel, parse_ninfer
 from tightfit.units import MiB
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
-from tightfit.model.ninfer import Weights
+from tightfit.ninfer.model import Weights
 from tightfit.plan.plan import Budget, Tier
 from tightfit.settings import Settings
 from tightfit.units import MiB, round_up

@@ -8,10 +8,10 @@ from tightfit.doctor.rules.speed import model_on_windows_drive
 from tightfit.doctor.rules.starting import broken_continuation, open_to_network
 from tightfit.errors import BadInput
 from tightfit.machine.machine import Machine
-from tightfit.model.ninfer import NinferModel
-from tightfit.plan.ninfer.budget import reservation_for
-from tightfit.plan.ninfer.platform import best_card, card_obstacle
-from tightfit.plan.ninfer.wishes import wished_settings
+from tightfit.ninfer.budget import reservation_for
+from tightfit.ninfer.model import NinferModel
+from tightfit.ninfer.platform import best_card, card_obstacle
+from tightfit.ninfer.wishes import wished_settings
 from tightfit.settings import Goal
 from tightfit.units import MiB, format_size
 

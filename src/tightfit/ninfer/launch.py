@@ -12,14 +12,14 @@ from tightfit.doctor.pasted import as_meant
 from tightfit.doctor.places import resolve, seen_from_outside
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import flag_only, quotable
-from tightfit.engine.ninfer.arguments import FLAGS, read_arguments
-from tightfit.engine.ninfer.flags import SPELLINGS
 from tightfit.machine.machine import Machine
 from tightfit.model.model import Model
-from tightfit.model.ninfer import NinferModel
+from tightfit.ninfer.arguments import FLAGS, read_arguments
+from tightfit.ninfer.budget import PAGE, Room
+from tightfit.ninfer.flags import SPELLINGS
+from tightfit.ninfer.model import NinferModel
+from tightfit.ninfer.platform import best_card
 from tightfit.parsers import ALL_LAYERS
-from tightfit.plan.ninfer.budget import PAGE, Room
-from tightfit.plan.ninfer.platform import best_card
 from tightfit.settings import Settings
 from tightfit.units import GiB, round_up
 

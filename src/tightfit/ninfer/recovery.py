@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tightfit.engine.failures import EngineFailure
-from tightfit.engine.ninfer.failures import Shortfall, read_shortfall
-from tightfit.plan.ninfer.concessions import steps_between
+from tightfit.ninfer.concessions import steps_between
+from tightfit.ninfer.failures import Shortfall, read_shortfall
 from tightfit.plan.plan import Plan
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.shortage import MOST_REPLANS

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tightfit.engine.ninfer.flags import DOOR, SPELLINGS
 from tightfit.errors import BadInput
+from tightfit.ninfer.budget import KV_DTYPES, PAGE
+from tightfit.ninfer.flags import DOOR, SPELLINGS
 from tightfit.parsers import one_of, whole
-from tightfit.plan.ninfer.budget import KV_DTYPES, PAGE
 from tightfit.settings import KNOBS
 from tightfit.units import round_up
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tightfit.engine.api import Api, Exchange, Json
 from tightfit.engine.failures import EngineFailure
-from tightfit.engine.ninfer.counting import as_messages
-from tightfit.engine.ninfer.failures import diagnose
-from tightfit.engine.ninfer.request_log import RequestLog, timings_from
+from tightfit.ninfer.counting import as_messages
+from tightfit.ninfer.failures import diagnose
+from tightfit.ninfer.request_log import RequestLog, timings_from
 from tightfit.settings import Settings
 from tightfit.templates.rules import ROLES, Rules
 

@@ -2,7 +2,7 @@
 
 from tightfit.engine.flags import Flag
 from tightfit.model.model import Model
-from tightfit.plan.ninfer.budget import KV_DTYPES, kv_capacity
+from tightfit.ninfer.budget import KV_DTYPES, kv_capacity
 from tightfit.plan.plan import Plan
 
 # The settings that are only spelled otherwise.

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tightfit.errors import BadInput
-from tightfit.model.ninfer import NinferModel, Weights
+from tightfit.ninfer.budget import KV_DTYPES, PAGE, TRAINED_CONTEXT
+from tightfit.ninfer.model import NinferModel, Weights
 from tightfit.parsers import ALL_LAYERS
-from tightfit.plan.ninfer.budget import KV_DTYPES, PAGE, TRAINED_CONTEXT
 from tightfit.plan.wishes import asked_context, refuse_changes
 from tightfit.settings import KNOBS, NINFER_ONLY, Goal, Settings
 from tightfit.units import round_up

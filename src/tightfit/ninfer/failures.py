@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tightfit.engine import failures
 from tightfit.engine.failures import EngineFailure, Signature
-from tightfit.model.ninfer import PUBLISHED
-from tightfit.plan.ninfer.platform import USE_A_GGUF
+from tightfit.ninfer.model import PUBLISHED
+from tightfit.ninfer.platform import USE_A_GGUF
 
 _SHORTFALL = (
     r"(?P<what>runtime reservation|KV headroom|model weights) requires? (?P<needed>\d+) bytes"

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.machine.machine import Machine
-from tightfit.model.ninfer import PUBLISHED, WEIGHTS_ID, NinferModel
+from tightfit.ninfer.budget import TRAINED_CONTEXT, Room
+from tightfit.ninfer.concessions import LADDER, candidates, list_concessions
+from tightfit.ninfer.model import PUBLISHED, WEIGHTS_ID, NinferModel
+from tightfit.ninfer.platform import NATIVE_WINDOWS, best_card, card_obstacle
+from tightfit.ninfer.wishes import wished_settings
 from tightfit.plan.choice import SHORTEST_CONTEXT
 from tightfit.plan.messages import explain_shortfall, overrun_warning
-from tightfit.plan.ninfer.budget import TRAINED_CONTEXT, Room
-from tightfit.plan.ninfer.concessions import LADDER, candidates, list_concessions
-from tightfit.plan.ninfer.platform import NATIVE_WINDOWS, best_card, card_obstacle
-from tightfit.plan.ninfer.wishes import wished_settings
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import ram_capacity, vram_capacities
 from tightfit.plan.search import last_true

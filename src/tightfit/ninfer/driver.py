@@ -11,13 +11,13 @@ from pathlib import Path
 from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.flags import flatten
-from tightfit.engine.ninfer.api import NinferApi
-from tightfit.engine.ninfer.failures import diagnose
-from tightfit.engine.ninfer.flags import server_flags
 from tightfit.errors import BadInput
 from tightfit.machine.machine import Gpu
 from tightfit.machine.nvml import nvidia_cards
-from tightfit.plan.ninfer.platform import NATIVE_WINDOWS, USE_A_GGUF, best_card, card_obstacle
+from tightfit.ninfer.api import NinferApi
+from tightfit.ninfer.failures import diagnose
+from tightfit.ninfer.flags import server_flags
+from tightfit.ninfer.platform import NATIVE_WINDOWS, USE_A_GGUF, best_card, card_obstacle
 from tightfit.plan.plan import Capabilities
 from tightfit.settings import Family, Settings
 

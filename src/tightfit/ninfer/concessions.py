@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from tightfit.ninfer.budget import Room
 from tightfit.plan.concessions import larger_need
-from tightfit.plan.ninfer.budget import Room
 from tightfit.plan.plan import Concession
 from tightfit.settings import Settings, as_flags
 

@@ -1,0 +1,1 @@
+"""All that is particular to NInfer: its files, its planner, its driver and its diagnosis."""
