@@ -29,7 +29,10 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path, kind: type[T], newest_format: int, what: str) -> T:
-    """`kind` is a dataclass. Fields that it lacks are passed over, as a later release's may be."""
+    """Read a dataclass. Fields that it lacks are passed over, as a later release's may be.
+
+    The file is read as a user's text, since it may have been edited or redirected by a shell.
+    """
     try:
         document = json.loads(
             read_text(path), parse_constant=_number, parse_int=_number, parse_float=_number

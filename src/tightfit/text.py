@@ -1,7 +1,7 @@
-"""Read a text file however an editor saved it."""
+"""Read a user's text, however an editor or a shell saved it."""
 
-import codecs
 import re
+from math import inf
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,40 +9,51 @@ from tightfit.errors import BadInput
 from tightfit.units import MiB
 
 _LARGEST = 16 * MiB
+# What counts against each encoding, besides the library's own score. On its own, the library
+# takes "°C" in UTF-8 for Chinese, and most short texts of an even length for UTF-16.
+_HANDICAPS = {
+    "utf_8": -inf,
+    "utf_16": -inf,  # only with its mark
+    "gb18030": 0.0,  # includes GBK
+    "cp1252": 0.0,
+    "latin_1": 0.3,  # keeps a log readable in which a character was cut in half
+    "utf_16_le": 0.3,
+    "utf_16_be": 0.3,
+}
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a BOM, UTF-16, GBK or Windows-1252; with newlines as `\\n`."""
+    """Read a file in UTF-8, UTF-16, GBK or Windows-1252, with newlines as `\\n`."""
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
+            return read_stream(file, str(path))
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return _text(data, str(path))
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    return _text(stream.read(_LARGEST + 1), name)
+    """Read a stream to its end. `name` stands for it in errors."""
+    from charset_normalizer import from_bytes
 
-
-def _text(data: bytes, name: str) -> str:
-    text = _decode(data)
-    if "\0" in text:
-        raise BadInput(f"{name} is not a text file. Check the path.")
+    data = stream.read(_LARGEST + 1)
     if len(data) > _LARGEST:
-        raise BadInput(f"{name} is larger than {_LARGEST // MiB} MiB. Give only a part of it.")
-    return re.sub(r"\r\r?\n|\r", "\n", text)  # a CRLF that was converted again has two CRs
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    for encoding, start in (("utf-16-le", rb"(?:[^\0]\0){4}"), ("utf-16-be", rb"(?:\0[^\0]){4}")):
-        if re.match(start, data):  # without its mark
-            return data.decode(encoding, "replace")
-    for encoding in ("utf-8-sig", "gbk"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("cp1252", "replace")
+        raise BadInput(
+            f"{name} is not a text file, or is larger than {_LARGEST // MiB} MiB. "
+            "Check the path, or give only a part of it."
+        )
+    matches = from_bytes(
+        data,
+        chunk_size=2**14,
+        threshold=inf,  # code and tables are text too, however messy they look
+        cp_isolation=list(_HANDICAPS),
+        preemptive_behaviour=False,
+    )
+    readings = [each for match in matches for each in (match, *match.submatch)]
+    best = min(
+        (each for each in readings if "\0" not in str(each)),
+        key=lambda each: each.chaos + _HANDICAPS[each.encoding],
+        default=None,
+    )
+    if best is None:
+        raise BadInput(f"{name} is not a text file. Check the path, or save it as UTF-8 text.")
+    return re.sub(r"\r\r?\n|\r", "\n", str(best))  # a CRLF that was converted again has two CRs
