@@ -14,6 +14,7 @@ from zipfile import ZipInfo
 import pytest
 
 from support.releases import RELEASES, running_publisher, zipped
+from tightfit import file_ops
 from tightfit.engine.install import choose_build, download, install, installed, store, unpack, web
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
@@ -355,12 +356,14 @@ def test_free_space_is_checked(publisher, refused, monkeypatch, free, step):
     refused(f"{step} {CPU_ARCHIVE} needs .* of disk space")
 
 
-@pytest.mark.parametrize("module", [unpack, store], ids=["unpacking", "recording"])
-def test_a_disk_that_fills_up_is_explained(refused, monkeypatch, module):
-    def fail(file):
+@pytest.mark.parametrize(
+    "step", [(unpack, "sync"), (file_ops, "rename")], ids=["unpacking", "recording"]
+)
+def test_a_disk_that_fills_up_is_explained(refused, monkeypatch, step):
+    def fail(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(module, "sync", fail)
+    monkeypatch.setattr(*step, fail)
     refused("is full, so nothing was installed")
 
 

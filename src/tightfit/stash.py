@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -25,14 +24,8 @@ class Stash:
         return None
 
     def write(self, fields: Mapping[str, Any]) -> None:
-        partial = self._path.with_suffix(f".{os.getpid()}.part")
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(json.dumps({"format": self._format, **fields}).encode())
-                file_ops.rename(partial, self._path)
-            finally:
-                file_ops.remove(partial)
+        with suppress(OSError), file_ops.replacing(self._path, durable=False) as partial:
+            partial.write_bytes(json.dumps({"format": self._format, **fields}).encode())
 
     def remove(self) -> None:
         file_ops.discard(self._path)

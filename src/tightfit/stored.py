@@ -1,7 +1,6 @@
 """Versioned JSON files that hold a user's own data, and so are never dropped in silence."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,16 +15,8 @@ T = TypeVar("T")
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.part")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
-            file.write(json.dumps(document, indent=1).encode())
-            file.flush()
-            os.fsync(file.fileno())
-        file_ops.rename(partial, path)
-    finally:
-        file_ops.remove(partial)
+    with file_ops.replacing(path) as partial:
+        partial.write_bytes(json.dumps(document, indent=1).encode())
 
 
 def read_json(path: Path, kind: type[T], newest_format: int, what: str) -> T:

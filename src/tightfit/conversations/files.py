@@ -15,7 +15,6 @@ import msgspec
 from tightfit import file_ops
 from tightfit.conversations.conversation import CHECKSUM, ID, Conversation, Saved
 from tightfit.conversations.tokens import as_tokens
-from tightfit.model.disk import sync
 
 FORMAT = 1
 RECORD = re.compile(rf"(?P<id>{ID})\.json\.gz")
@@ -47,14 +46,9 @@ def write_record(folder: Path, saved: Saved) -> None:
     fields = {"format": FORMAT, **asdict(saved.conversation), "tokens": saved.tokens.tolist()}
     if saved.tools:
         fields["state"]["tools"] = saved.tools
-    partial = new_partial(folder)
-    try:
-        with partial.open("wb") as file:
-            file.write(gzip.compress(json.dumps(fields, separators=(",", ":")).encode(), 1))
-            sync(file)
-        file_ops.rename(partial, record_path(folder, saved.conversation.id))
-    finally:
-        file_ops.discard(partial)
+    record = record_path(folder, saved.conversation.id)
+    with file_ops.replacing(record, new_partial(folder)) as partial:
+        partial.write_bytes(gzip.compress(json.dumps(fields, separators=(",", ":")).encode(), 1))
 
 
 def read_record(folder: Path, id: str) -> Saved | None:

@@ -21,7 +21,7 @@ import msgspec
 from tightfit import file_ops
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
-from tightfit.model.disk import explain_failures, partial_path, size_of, sync
+from tightfit.model.disk import explain_failures, partial_path, size_of
 from tightfit.model.model import Model
 from tightfit.model.progress import Progress
 from tightfit.ninfer.model import open_file
@@ -136,10 +136,9 @@ class Shelf:
         entries |= {quant.lower(): entry for quant in quants}
         if entries != before:
             models = {quant: asdict(each) for quant, each in entries.items()}
-            with partial_path(self._record).open("wb") as file:
-                file.write(json.dumps({"version": FORMAT_VERSION, "models": models}).encode())
-                sync(file)
-            file_ops.rename(partial_path(self._record), self._record)
+            record = {"version": FORMAT_VERSION, "models": models}
+            with file_ops.replacing(self._record, partial_path(self._record)) as partial:
+                partial.write_bytes(json.dumps(record).encode())
         # By label, to catch unfinished downloads of older revisions but not those of other quants.
         labels = {_label(name) for name in _places([entry])}
         stale = {place.name for place in self.folder.glob("*@*") if _label(place.name) in labels}

@@ -22,7 +22,7 @@ from tightfit import file_ops
 from tightfit.engine.install.choose import BACKENDS, Kind
 from tightfit.errors import TightfitError
 from tightfit.home import home
-from tightfit.model.disk import explain_failures, partial_path, size_of, sync
+from tightfit.model.disk import explain_failures, partial_path, size_of
 from tightfit.model.progress import Progress
 
 FORMAT_VERSION = 1
@@ -139,10 +139,8 @@ def put_first(entry: Entry) -> None:
     engines = [entry, *(other for other in entries() if other.name != entry.name)]
     record = {"version": FORMAT_VERSION, "engines": [asdict(each) for each in engines]}
     path = _root() / "record.json"
-    with partial_path(path).open("wb") as file:
-        file.write(json.dumps(record, indent=1).encode())
-        sync(file)
-    file_ops.rename(partial_path(path), path)
+    with file_ops.replacing(path, partial_path(path)) as partial:
+        partial.write_bytes(json.dumps(record, indent=1).encode())
 
 
 def _sweep() -> None:

@@ -10,13 +10,14 @@ import gguf
 import numpy as np
 import psutil
 
-from tightfit.model.convert.atomic import creating
+from tightfit import file_ops
 from tightfit.model.convert.config import read_config
 from tightfit.model.convert.files import CONFIG, read_json
 from tightfit.model.convert.quantise import quantise
 from tightfit.model.convert.safetensors import find_tensors
 from tightfit.model.convert.tensors import Piece, Planned, plan_tensors
 from tightfit.model.convert.vocabulary import add_vocabulary
+from tightfit.model.disk import explain_failures, partial_path, require_space
 from tightfit.units import MiB
 
 _MOST_THREADS = 4
@@ -48,7 +49,10 @@ def convert(
         )
 
     done, total = 0, sum(tensor.size for tensor in tensors)
-    with creating(target, total) as partial:
+    partial = partial_path(target)  # the store's lock keeps other writers away
+    with explain_failures(target.parent), file_ops.replacing(target, partial):
+        file_ops.remove(partial)  # a killed process could not remove it
+        require_space(target.parent, total, f"Writing {target.name}")
         with closing(writer):
             writer.write_header_to_file(partial)
             writer.write_kv_data_to_file()
