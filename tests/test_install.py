@@ -15,10 +15,11 @@ import pytest
 
 from support.releases import RELEASES, running_publisher, zipped
 from tightfit import file_ops
-from tightfit.engine.install import choose_build, download, install, installed, store, unpack, web
+from tightfit.engine.install import choose_build, install, installed, store, unpack
 from tightfit.errors import BadInput, TightfitError
 from tightfit.home import home
 from tightfit.machine.machine import Gpu
+from tightfit.model import web
 from tightfit.units import GiB
 
 CAPABILITIES = {
@@ -198,7 +199,7 @@ def test_windows_gets_the_nightly_behind_the_latest_release_with_its_cuda_runtim
     assert engine.environment == {}
     assert installed() == [engine]
     steps = [task.split()[0] for task in progress.tasks]
-    assert steps == ["Downloading", "Checking"] * 2 + ["Unpacking"] * 2
+    assert steps == ["Downloading"] * 2 + ["Unpacking"] * 2
     assert all(done == total > 0 for done, total in progress.tasks.values())
 
 
@@ -336,7 +337,7 @@ def test_absurd_sizes_are_refused(publisher, refused, monkeypatch):
     refused(r"3 files, 9\.00 GiB")
     publisher.release("b2", {CPU_ARCHIVE: zipped({str(n): b"" for n in range(10_001)})})
     refused("10,001 files")
-    monkeypatch.setattr(download, "LARGEST_ARCHIVE", 1024)
+    monkeypatch.setattr("tightfit.engine.install.archive.LARGEST_ARCHIVE", 1024)
     refused("is over 1 KiB")
 
 
@@ -382,7 +383,8 @@ def test_what_a_killed_install_left_is_ignored_and_then_removed(publisher):
     publisher.nightly("b2")
     script = f"""
 import os, types
-from tightfit.engine.install import Build, install, web
+from tightfit.engine.install import Build, install
+from tightfit.model import web
 web.OFFICIAL.update({web.OFFICIAL!r})
 die = lambda task, *_: task.startswith("Unpacking") and os._exit(9)
 install(Build("cpu", "", "server"), types.SimpleNamespace(update=die))
@@ -416,7 +418,7 @@ def test_a_dropped_download_carries_on(publisher, ignore_range, wasted):
 
 
 def test_a_download_that_keeps_dropping_or_stalls_is_given_up(publisher, refused, monkeypatch):
-    publisher.cut_after = [10, 10, 10]
+    publisher.cut_after = [10, 0, 0]
     refused(f"Cannot fetch .*{CPU_ARCHIVE}.*TIGHTFIT_GITHUB to a mirror")
     monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.2)
     publisher.released.clear()

@@ -21,7 +21,7 @@ from support.native import MINGW, missing, need
 from support.releases import running_publisher, zipped
 from support.talk import FROM_DISK, Talk, once_saved, warnings, words
 from support.wine import finished, installed_on_windows
-from tightfit.engine.install import web
+from tightfit.model import web
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs under Wine")
 

@@ -18,9 +18,10 @@ import numpy as np
 import pytest
 
 from support.loopback import QuietHandler
+from tightfit.model import download
 
 # Imported before HF_ENDPOINT is set: huggingface_hub would keep that value for later tests.
-from tightfit.model.hub import repository
+from tightfit.model.hub import repository  # noqa: F401
 
 TOKEN = "hf_loopback"
 _ROUTE = re.compile(
@@ -159,7 +160,7 @@ def running_hub(monkeypatch: pytest.MonkeyPatch, home: Path) -> Iterator[Hub]:
         monkeypatch.setenv("TIGHTFIT_HOME", str(home))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setattr(repository, "RETRY_PAUSES", (0, 0))
+        monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub

@@ -16,7 +16,8 @@ from pathlib import Path
 import pytest
 
 from support.loopback import QuietHandler
-from tightfit.engine.install import download, store, web, wheel
+from tightfit.engine.install import store, wheel
+from tightfit.model import download, web
 
 RELEASES = "/api/repos/ggml-org/llama.cpp/releases"
 _SITES = {

@@ -57,13 +57,13 @@ def pull(spec: str, progress: Progress, *, verify: bool = False) -> Pulled:
 
 
 def _update(source: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
-    from tightfit.model.hub.failures import HubUnreachable
     from tightfit.model.hub.fetch import fetch
+    from tightfit.model.web import Unreachable
 
     stored = shelf.find(source.quant)
     try:
         return fetch(source, shelf, progress)
-    except HubUnreachable as error:
+    except Unreachable as error:
         if not stored:
             raise
         progress.note(f"{error.cause} Keeping the stored copy, which may not be the newest.")

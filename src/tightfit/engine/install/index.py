@@ -6,9 +6,9 @@ import sys
 import sysconfig
 from urllib.parse import unquote, urldefrag, urljoin
 
-from tightfit.engine.install.download import Archive, listed_archive
-from tightfit.engine.install.web import Site
+from tightfit.engine.install.archive import Archive, listed_archive
 from tightfit.errors import TightfitError
+from tightfit.model.web import Site
 
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"']+)""", re.I)
 

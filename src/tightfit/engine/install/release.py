@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from tightfit.engine.install.archive import Archive, listed_archive
 from tightfit.engine.install.choose import Build
 from tightfit.engine.install.cuda import Version, dotted
-from tightfit.engine.install.download import Archive, download, listed_archive
 from tightfit.engine.install.loading import does_not_load, load_failure
 from tightfit.engine.install.store import LINUX_SERVER, WINDOWS_SERVER
 from tightfit.engine.install.unpack import unpack
-from tightfit.engine.install.web import GITHUB_API, NotFound
 from tightfit.errors import BadInput, TightfitError
 from tightfit.model.progress import Progress
+from tightfit.model.web import GITHUB_API, NotFound
 
 _TAG_VARIABLE = "TIGHTFIT_LLAMA_CPP_TAG"
 _POINTER = "nightly-tag.txt"
@@ -57,7 +57,7 @@ def fetch(release: Release, build: Build, folder: Path, progress: Progress) -> d
         tag = f"{release.tag}-" if build.for_linux else ""
         archives.append(release.archive(f"cudart-llama-{tag}{ending}"))
     files: dict[str, int] = {}
-    for path in [download(archive, folder, progress) for archive in archives]:
+    for path in [archive.save(folder, progress) for archive in archives]:
         files |= unpack(path, folder, progress)
     if server not in files:
         raise TightfitError(

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from tightfit.engine.install.choose import Build
 from tightfit.engine.install.cuda import dotted
-from tightfit.engine.install.download import download
 from tightfit.engine.install.index import find_wheel
 from tightfit.engine.install.loading import OWN_BUILD, does_not_load, glibc_version, load_failure
 from tightfit.engine.install.store import CUDA_RUNTIME, environment_for
 from tightfit.engine.install.unpack import unpack
-from tightfit.engine.install.web import PYPI_INDEX, WHEEL_INDEX
 from tightfit.errors import TightfitError
 from tightfit.model.progress import Progress
+from tightfit.model.web import PYPI_INDEX, WHEEL_INDEX
 
 CHANNELS = {"cuda12": "cu128", "cuda13": "cu132", "vulkan": "vulkan"}
 # The CUDA wheels bundle no runtime. These are NVIDIA's packages of the toolkits that built them.
@@ -30,7 +29,7 @@ def fetch(version: str, build: Build, folder: Path, progress: Progress) -> dict[
         _check_glibc()
     wheel = find_wheel(WHEEL_INDEX, "xllamacpp", version, CHANNELS[build.name])
     runtime = [find_wheel(PYPI_INDEX, *pin) for pin in RUNTIMES.get(build.name, {}).items()]
-    engine, *libraries = [download(archive, folder, progress) for archive in (wheel, *runtime)]
+    engine, *libraries = [archive.save(folder, progress) for archive in (wheel, *runtime)]
     files = unpack(engine, folder, progress)
     if "xllamacpp/__init__.py" not in files:  # or the embedded one would be imported in its place
         raise TightfitError(f"{wheel.name} holds no xllamacpp. Check {WHEEL_INDEX.variable}.")
@@ -38,7 +37,7 @@ def fetch(version: str, build: Build, folder: Path, progress: Progress) -> dict[
         files |= _unpack_runtime(archive, folder, progress)
     failure = _load_failure(folder)
     if failure and "libnccl" in failure and build.name in NCCL:
-        archive = download(find_wheel(PYPI_INDEX, *NCCL[build.name]), folder, progress)
+        archive = find_wheel(PYPI_INDEX, *NCCL[build.name]).save(folder, progress)
         files |= _unpack_runtime(archive, folder, progress)
         failure = _load_failure(folder)
     if failure:

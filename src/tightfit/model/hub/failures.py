@@ -7,22 +7,9 @@ import httpx2
 from huggingface_hub import errors
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.model.web import Unreachable
 
 _LOG_IN = "set HF_TOKEN to an access token from https://huggingface.co/settings/tokens"
-
-
-class HubUnreachable(TightfitError):
-    """No usable answer, for now."""
-
-    def __init__(self, cause: str, way_out: str) -> None:
-        super().__init__(f"{cause} {way_out}")
-        self.cause = cause
-
-
-def is_transient(error: Exception) -> bool:
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code in (408, 429, 500, 502, 503, 504)
-    return isinstance(error, httpx2.TransportError)
 
 
 @contextmanager
@@ -30,19 +17,19 @@ def explain_failures(repo: str, endpoint: str) -> Iterator[None]:
     try:
         yield
     except errors.OfflineModeIsEnabled as error:
-        raise HubUnreachable(
+        raise Unreachable(
             f"Cannot ask the hub for {repo} in offline mode.",
             "Unset HF_HUB_OFFLINE, or name a model that is already pulled.",
         ) from error
     except errors.HfHubHTTPError as error:
         raise _refusal(error, repo, endpoint) from error
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
-        raise HubUnreachable(
+        raise Unreachable(
             f"Cannot fetch {repo} from {endpoint}: {str(error).rstrip('.') or 'no answer'}.",
             "Check the connection, or set HF_ENDPOINT to a mirror. The same command resumes.",
         ) from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise HubUnreachable(
+        raise Unreachable(
             f"{endpoint} does not answer like a Hugging Face hub ({error}).",
             "Check HF_ENDPOINT, HF_TOKEN and any proxy.",
         ) from error
@@ -60,4 +47,4 @@ def _refusal(error: errors.HfHubHTTPError, repo: str, endpoint: str) -> Tightfit
     answer = f"{endpoint} answered {status} {error.response.reason_phrase} for {repo}."
     if status in (401, 403, 404):
         return BadInput(f"{answer} Check the spelling and HF_ENDPOINT, or {_LOG_IN}.")
-    return HubUnreachable(answer, "Try again later, or set HF_ENDPOINT to a mirror.")
+    return Unreachable(answer, "Try again later, or set HF_ENDPOINT to a mirror.")

@@ -8,7 +8,7 @@ from tightfit.model.beside import pick_draft
 from tightfit.model.choose import Candidate, Offer
 from tightfit.model.conversion import is_weights, not_converted
 from tightfit.model.disk import require_space, sha256_of
-from tightfit.model.hub.download import bytes_to_fetch, download
+from tightfit.model.download import bytes_to_fetch
 from tightfit.model.hub.peek import peek_header, peek_ninfer
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
@@ -37,11 +37,11 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
         draft, _ = _draft(repository, shelf, offer, model, _peek(repository, shards), progress)
     quant, targets = offer.selector(model), shards | projector | draft
     with shelf.writing(progress):
-        needed = sum(bytes_to_fetch(file, path) for path, file in targets.items())
+        needed = sum(bytes_to_fetch(file.size, path) for path, file in targets.items())
         require_space(shelf.folder, needed, f"Downloading {spec.repo}:{quant}")
         stored = []
         for path, file in targets.items():
-            download(repository, file, path, progress)
+            repository.download(file).save(path, progress)
             sha256 = file.checksum if file.in_lfs else sha256_of(path, progress)
             stored.append(shelf.describe(path, sha256))
         drafts = stored.pop() if draft else None

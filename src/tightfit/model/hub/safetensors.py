@@ -4,7 +4,7 @@ from tightfit import file_ops
 from tightfit.errors import BadInput
 from tightfit.model import conversion
 from tightfit.model.disk import require_space
-from tightfit.model.hub.download import bytes_to_fetch, download
+from tightfit.model.download import bytes_to_fetch
 from tightfit.model.hub.repository import Repository
 from tightfit.model.progress import Progress
 from tightfit.model.store import Entry, Shelf, safe_name
@@ -38,11 +38,11 @@ def fetch_and_convert(repository: Repository, shelf: Shelf, progress: Progress) 
         for outdated in set(shelf.folder.glob("sources@*")) - {sources}:
             file_ops.discard_folder(outdated)
         if not (entry := job.done()):
-            needed = sum(bytes_to_fetch(file, target) for file, target in targets.items())
+            needed = sum(bytes_to_fetch(file.size, target) for file, target in targets.items())
             needed += conversion.output_size({file.name: file.size for file in files})
             require_space(shelf.folder, needed, f"Downloading and converting {repository.name}")
             for file, target in targets.items():
-                download(repository, file, target, progress)
+                repository.download(file).save(target, progress)
             try:
                 entry = job.run(sources, repository.revision, progress)
             except BadInput:  # unlike a full disk, this would fail again on the same sources

@@ -1,4 +1,4 @@
-"""Requests to the publishers or their mirrors, and what to say when one fails."""
+"""Requests to the publishers of engines and models, or their mirrors, and why one failed."""
 
 import os
 import re
@@ -18,6 +18,7 @@ OFFICIAL = {
     "TIGHTFIT_GITHUB": "https://github.com",
     "TIGHTFIT_WHEEL_INDEX": "https://xorbitsai.github.io/xllamacpp/whl",
     "TIGHTFIT_PYPI_INDEX": "https://pypi.org/simple",
+    "HF_ENDPOINT": "https://huggingface.co",
 }
 _LARGEST_PAGE = 16 * MiB
 
@@ -28,6 +29,10 @@ class NotFound(TightfitError):
 
 class Unreachable(TightfitError):
     """No usable answer, for now."""
+
+    def __init__(self, cause: str, way_out: str) -> None:
+        super().__init__(f"{cause} {way_out}")
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,8 @@ class Site:
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise Unreachable(
-                f"Cannot fetch {_shown(url)}: {str(error).rstrip('.') or 'no answer'}. Check the "
-                f"connection and any proxy, or set {self.variable} to a mirror."
+                f"Cannot fetch {_shown(url)}: {str(error).rstrip('.') or 'no answer'}.",
+                f"Check the connection and any proxy, or set {self.variable} to a mirror.",
             ) from error
 
     def nonsense(self, url: str) -> TightfitError:
@@ -87,12 +92,12 @@ class Site:
         if status == 401 and has_token and self.is_official:
             return TightfitError(f"{answer} Renew or unset GITHUB_TOKEN and GH_TOKEN.")
         if status >= 500:
-            return Unreachable(f"{answer} Try again later, or {mirror}.")
+            return Unreachable(answer, f"Try again later, or {mirror}.")
         advice = f"Try again later, or {mirror}" if self.is_official else f"Check {self.variable}"
         return (NotFound if status == 404 else TightfitError)(f"{answer} {advice}.")
 
 
-GITHUB_API, GITHUB, WHEEL_INDEX, PYPI_INDEX = map(Site, OFFICIAL)
+GITHUB_API, GITHUB, WHEEL_INDEX, PYPI_INDEX, HUGGING_FACE = map(Site, OFFICIAL)
 
 
 def _client() -> httpx2.Client:
