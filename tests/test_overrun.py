@@ -16,6 +16,7 @@ from tightfit.plan.plan import PINNED
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.continuity import keeping
 from tightfit.runtime.launch import launch
+from tightfit.runtime.profiles.candidates import Candidates
 from tightfit.runtime.recovery import recover
 from tightfit.runtime.shortage import after_running_out
 from tightfit.runtime.survey import Setup, survey
@@ -163,3 +164,12 @@ def test_the_engine_is_told_not_to_pin(tiny):
     goal = Goal({"context": 1024}, ceilings={PINNED: 0})
     with launch(survey(load_model(tiny), goal, Setup()), goal).engine as engine:
         assert psutil.Process(engine.pid).environ()["GGML_CUDA_NO_PINNED"] == "1"
+
+
+def test_a_plan_that_nobody_reads_looks_for_no_suggestions(surveyed, monkeypatch):
+    found, goal = surveyed("p2000"), goal_of(OWNERS)
+    full = found.plan(goal)
+    monkeypatch.delattr("tightfit.plan.nearest.fitted")  # which each suggestion would call
+    brief = found.plan(goal.without_suggestions())
+    assert full.nearest and replace(full, nearest=(), notices=()) == replace(brief, notices=())
+    assert Candidates(found, goal, full).plan({"ubatch": 4096}) is None

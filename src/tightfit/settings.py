@@ -1,7 +1,7 @@
 """The one value that the planner and the engines exchange, and how each part of it is spelled."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from tightfit import parsers
@@ -348,3 +348,8 @@ class Goal:
     # longer context than was asked for, more checkpoints and a prompt cache.
     room: Memory | None = None
     spare: Memory | None = None
+    suggests: bool = True  # changes that would fit, each of which takes another plan
+
+    def without_suggestions(self) -> "Goal":
+        """Return this goal for a plan whose messages nobody reads."""
+        return replace(self, suggests=False)

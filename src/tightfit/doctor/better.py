@@ -153,7 +153,7 @@ def _in_the_way(
         plan = partial(make_plan, shape_of(model), engine=site.engine)
     several = (sum(groups[:count], ()) for count in range(2, len(groups) + 1))
     for names in ((), *groups, *several):
-        goal = goal_without(names)
+        goal = goal_without(names).without_suggestions()
         machine = replace(site.machine, gpus=()) if goal.vram == 0 else site.machine
         with suppress(BadInput):
             if plan(machine, goal).fits:

@@ -16,6 +16,8 @@ Change = dict[str, Any]
 
 def nearest(rig: Rig, machine: Machine, goal: Goal) -> tuple[Change, ...]:
     """Return each change that is enough on its own, and leaves the margins free."""
+    if not goal.suggests:
+        return ()
 
     def works(change: Change) -> bool:
         total = None if "context" in change else goal.total_context

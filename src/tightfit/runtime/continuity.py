@@ -20,7 +20,7 @@ def keeping(found: Survey, goal: Goal, earlier: Mapping[str, Any]) -> Goal | Non
         return None
     kept = replace(goal, pinned={**earlier, **goal.pinned})
     with suppress(BadInput):
-        plan, free = found.plan(kept), found.plan(goal)
+        plan, free = (found.plan(each.without_suggestions()) for each in (kept, goal))
         wanted = min(free.settings.context, Settings.context)
         if plan.fits_like(free) and ("context" in earlier or plan.settings.context >= wanted):
             return kept

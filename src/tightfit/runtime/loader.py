@@ -116,7 +116,7 @@ class Loader:
             return self.goal
         goal = replace(self.goal, ceilings=last.ceilings)
         smaller = after_running_out(goal, last.plan, last.engine.failure(), list(last.engine.log))
-        return smaller if found.plan(smaller).fits else goal
+        return smaller if found.plan(smaller.without_suggestions()).fits else goal
 
     def _launch(self, found: Survey, goal: Goal, cancelled: Callable[[], bool] | None) -> Running:
         listener = replace(self.listener, planned=self._announce)

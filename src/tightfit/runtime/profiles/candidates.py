@@ -81,7 +81,8 @@ class Candidates:
 
     def vram_left(self, candidate: Candidate) -> int:
         """The margin that gives this placement again, whether or not a load corrects its sizes."""
-        plans = self.plan(candidate), self.survey.plan(self.exact_goal(candidate))
+        exact = self.exact_goal(candidate).without_suggestions()
+        plans = self.plan(candidate), self.survey.plan(exact)
         return min(vram_left(plan) for plan in plans if plan)
 
     def exact_goal(self, candidate: Candidate) -> Goal:
@@ -96,7 +97,7 @@ class Candidates:
 
         def planned(**more: Any) -> Plan:
             pins.update(more)
-            goal = with_quality_of(self.start.settings, self.goal, pins)
+            goal = with_quality_of(self.start.settings, self.goal, pins).without_suggestions()
             return self.survey.plan(replace(goal, vram_margin=candidate.get(MARGIN)))
 
         if candidate.get(GPU_CACHE):
