@@ -146,3 +146,38 @@ def test_a_type_newer_than_the_gguf_package_gets_the_room_up_to_the_next_tensor(
 def test_it_agrees_with_the_gguf_package_on_a_model(tiny):
     theirs = [(t.name, t.data_offset, t.n_bytes) for t in gguf.GGUFReader(tiny).tensors]
     assert [(t.name, t.offset, t.size) for t in read_header(tiny).tensors] == theirs
+
+
+class Counted(io.BytesIO):
+    read_in_all = 0
+
+    def read(self, size=-1):
+        self.read_in_all += len(data := super().read(size))
+        return data
+
+
+WORDS = [f"word {number}" for number in range(100_000)]
+
+
+@pytest.mark.parametrize(
+    ("words", "is_skipped"),
+    [
+        (WORDS, True),
+        ([*WORDS[:500], "a longer word than before", *WORDS[501:]], False),
+        ([*WORDS[:500], "", *WORDS[501:]], False),
+        ([*WORDS[:100], *[""] * 99_900], False),  # the other's end lies beyond this file's
+        ([*WORDS, "one more"], False),
+    ],
+)
+def test_a_vocabulary_is_read_once_and_another_is_not_taken_for_it(scratch, words, is_skipped):
+    def file_with(name, words):
+        keys = {"name": (Kind.STRING, name), "words": (Kind.STRING, words)}
+        keys |= {"kinds": (Kind.INT32, [1] * 20_000), "last": (Kind.UINT8, 7)}
+        return write(scratch, keys, [(Type.Q8_0, [2, 3])])
+
+    seen = {}
+    first, second = file_with("first", WORDS), file_with("the second", words)
+    parse_header(io.BytesIO(first), len(first), "first.gguf", seen)
+    stream = Counted(second)
+    assert parse_header(stream, len(second), "model.gguf", seen) == parse(second)
+    assert (stream.read_in_all < 2000) == is_skipped

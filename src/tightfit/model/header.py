@@ -27,6 +27,10 @@ _MOST_ENTRIES = 2**16
 _MOST_STRINGS = 2**22
 _LARGEST_HEADER = 256 * MiB
 _READ_AHEAD = MiB
+_SAMPLE = 256  # bytes at each end of a long array of strings, by which it is known again
+
+# By their count and their first bytes, the size and the last bytes of long arrays of strings.
+Vocabularies = dict[tuple[int, bytes], tuple[int, bytes]]
 
 
 @dataclass(frozen=True)
@@ -76,9 +80,14 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         ) from error
 
 
-def parse_header(stream: BinaryIO, file_size: int, name: str) -> Header:
-    """Parse the start of a file of `file_size` bytes, and check that its tensors lie within it."""
-    reader = _Reader(stream, file_size, name)
+def parse_header(
+    stream: BinaryIO, file_size: int, name: str, seen: Vocabularies | None = None
+) -> Header:
+    """Parse the start of a file of `file_size` bytes, and check that its tensors lie within it.
+
+    A vocabulary that is in `seen` is not read again, and a new one is added to it.
+    """
+    reader = _Reader(stream, file_size, name, {} if seen is None else seen)
     reader.check_format()
     tensor_count = reader.count("tensors", _MOST_ENTRIES)
     key_count = reader.count("metadata keys", _MOST_ENTRIES)
@@ -111,9 +120,9 @@ def parse_header(stream: BinaryIO, file_size: int, name: str) -> Header:
 
 
 class _Reader:
-    def __init__(self, stream: BinaryIO, file_size: int, name: str) -> None:
-        self._stream, self._file_size, self._name = stream, file_size, name
-        self._data = bytearray()
+    def __init__(self, stream: BinaryIO, file_size: int, name: str, seen: Vocabularies) -> None:
+        self._stream, self._file_size, self._name, self._seen = stream, file_size, name, seen
+        self._data, self._start = bytearray(), 0  # what was read since the last jump, and where
         self.position = 0
 
     def damaged(self, detail: str) -> BadInput:
@@ -140,8 +149,8 @@ class _Reader:
         return int(count)
 
     def string(self) -> str:
-        start = self._advance(self.count("bytes in one string", _LARGEST_HEADER))
-        return self._data[start : self.position].decode("utf-8", "replace")
+        size = self.count("bytes in one string", _LARGEST_HEADER)
+        return self._take(size).decode("utf-8", "replace")
 
     def value(self) -> Value:
         (kind,) = self._unpack("I")
@@ -154,7 +163,7 @@ class _Reader:
         if kind == _STRING:
             self._skip_strings(length)
         else:
-            self._advance(length * struct.calcsize("<" + self._code(kind)))
+            self._move(self.position + length * struct.calcsize("<" + self._code(kind)))
         return LongArray(length)
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
@@ -176,29 +185,47 @@ class _Reader:
         return _SCALARS[kind]
 
     def _skip_strings(self, count: int) -> None:
+        first = self.position
+        key = count, self._take(_SAMPLE)
+        if (known := self._seen.get(key)) and first + known[0] <= self._file_size:
+            self._move(first + known[0] - _SAMPLE)
+            if self._take(_SAMPLE) == known[1]:
+                return
+        self._move(first)
         # The hot loop: a vocabulary and its merges are half a million strings.
-        data, position, length_at = self._data, self.position, struct.Struct("<Q").unpack_from
-        for _ in range(count):
-            if position + 8 > len(data):
-                self._load(position + 8)
-            position += 8 + length_at(data, position)[0]
-        self._advance(position - self.position)
+        data, at, length_at = self._data, first - self._start, struct.Struct("<Q").unpack_from
+        for left in range(count, 0, -1):
+            if at + 8 > len(data):
+                self._load(self._start + at + 8, ahead=8 * left + _READ_AHEAD)
+            at += 8 + length_at(data, at)[0]
+        self._move(self._start + at - _SAMPLE)
+        ending = self._take(_SAMPLE)
+        self._seen[key] = self.position - first, ending
 
     def _unpack(self, layout: str) -> tuple[int, ...]:
-        start = self._advance(struct.calcsize("<" + layout))
-        return struct.unpack_from("<" + layout, self._data, start)
+        return struct.unpack("<" + layout, self._take(struct.calcsize("<" + layout)))
 
-    def _advance(self, size: int) -> int:
-        start = self.position
+    def _take(self, size: int) -> bytes:
+        at = self.position - self._start
         self.position += size
         self._load(self.position)
-        return start
+        return bytes(self._data[at : at + size])
 
-    def _load(self, end: int) -> None:
+    def _move(self, position: int) -> None:
+        """Go there without reading what lies between."""
+        if not 0 <= position - self._start <= len(self._data):
+            self._check_length(position)
+            self._data, self._start = bytearray(), self._stream.seek(position)
+        self.position = position
+
+    def _check_length(self, end: int) -> None:
         if end > _LARGEST_HEADER:
             raise self.damaged(f"it claims to be over {format_size(_LARGEST_HEADER)} long")
-        while len(self._data) < end:
-            more = end <= self._file_size and self._stream.read(end - len(self._data) + _READ_AHEAD)
+
+    def _load(self, end: int, ahead: int = 0) -> None:
+        self._check_length(end)
+        while (lacking := end - self._start - len(self._data)) > 0:
+            more = end <= self._file_size and self._stream.read(lacking + ahead)
             if not more:
                 raise BadInput(
                     f"{self._name} is truncated: it ends inside its header, after "

@@ -4,18 +4,21 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightfit.model.header import Header, parse_header
+from tightfit.model.header import Header, Vocabularies, parse_header
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.ninfer.model import NinferModel, parse_ninfer
-from tightfit.units import MiB
+from tightfit.units import KiB, MiB
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+# Nearly all of a header is its vocabulary, which a model's quantisations and its MTP file share.
+_SEEN: Vocabularies = {}
+
 
 def peek_header(repository: Repository, file: RemoteFile) -> Header:
-    with io.BufferedReader(_RangeReader(repository, file), 2 * MiB) as stream:
-        return parse_header(stream, file.size, f"{repository.name}/{file.name}")
+    with io.BufferedReader(_RangeReader(repository, file), 96 * KiB) as stream:
+        return parse_header(stream, file.size, f"{repository.name}/{file.name}", _SEEN)
 
 
 def peek_ninfer(repository: Repository, file: RemoteFile, target: Path) -> NinferModel:
@@ -29,6 +32,13 @@ class _RangeReader(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer)
