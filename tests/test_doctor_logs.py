@@ -1,11 +1,16 @@
 """Engines' logs. The numbers are those of the field's failures; the lines are from reports."""
 
+import socket
 import subprocess
+from contextlib import contextmanager, suppress
 
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.command import eventually
+from support.doctor import rig, run
 from tightfit.doctor.examine import read_source
 from tightfit.engine.failures import diagnose
 
@@ -26,6 +31,13 @@ FATAL = [
     (25, "model must be loaded with the first split", "bad-model-file"),
     (26, "data is not within the file bounds, model is corrupted or incomplete", "bad-model-file"),
     (0, "error: invalid argument: --no-mmap", "removed-flag"),
+    (0, "CUDA error: an illegal memory access was encountered\n/a/ggml-cuda.cu:97: CUDA error\n"
+        "Aborted (core dumped)", "gpu-fault"),
+    (0, "CUDA error: the launch timed out and was terminated", "device-lost"),
+    (0, "what():  vk::Device::waitForFences: ErrorDeviceLost", "device-lost"),
+    (0, "error: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)\n"
+        "llama_decode: failed to decode, ret = -3", "out-of-vram"),
+    (0, "what():  Unexpected empty grammar stack after accepting piece: =", "bad-grammar"),
 ]  # fmt: skip
 TELLING = [
     (2, "failed to fit params to free device memory: n_gpu_layers already set by user to 99, abort",
@@ -47,6 +59,21 @@ TELLING = [
     (17, "Killed", "killed"),
     (18, "loading model '/mnt/c/models/a.gguf'", "slow-model-path"),
     (19, "warning: no usable GPU found, --gpu-layers option will be ignored", "gpu-not-used"),
+    (0, "slot update_slots: id 0 | slot context shift, n_keep = 1, n_left = 9", "context-full"),
+    (0, "slot release: id 0 | stop processing: n_tokens = 4095, truncated = 1", "context-full"),
+    (0, "srv send_error: task id = 1, error: Context size has been exceeded.", "context-too-small"),
+    (0, "error: input (900 tokens) is too large to process. increase the physical batch size",
+        "batch-too-small"),
+    (0, 'got exception: {"error":{"message":"Failed to parse input at pos 7: a"}}',
+        "unparsed-answer"),
+    (0, 'got exception: {"error":{"message":"tools param requires --jinja flag"}}',
+        "tools-need-jinja"),
+    (0, "init: the tokens of sequence 0 in the input batch have inconsistent sequence positions:\n"
+        "llama_decode: failed to decode, ret = -1", "cache-out-of-step"),
+    (0, "srv operator(): unauthorized: Invalid API Key", "wrong-api-key"),
+    (0, "warning: failed to mlock 4096-byte buffer: Cannot allocate memory", "memory-not-locked"),
+    (0, "failed to initialize it (this is normal during memory fitting)", "harmless-error"),
+    (0, "Illegal instruction (core dumped)", "unsupported-cpu"),
     (27, '{"finish_reason":"length","message":{"content":""}}', "thinking-used-budget"),
 ]  # fmt: skip
 HEALTHY = """build: 9222 (3c585b3)
@@ -60,7 +87,7 @@ srv        update:  - cache state: 1 prompts, 246.007 MiB (limits: 8192.000 MiB,
 {"n_restored":14906} {"cache_n":14906} {"cache_n":0}
 """
 PREFIXES = [
-    *("", "0.01.100.200 E ", "\x1b[31m0.00.1.2\x1b[0m W ", "[2026-06-01 10:00:00.123] [error] "),
+    *("", "0.01.100.200 I ", "\x1b[31m0.00.1.2\x1b[0m W ", "[2026-06-01 10:00:00.123] [info] "),
     *("llama-server-1  | ", "Jun  1 10:00:00 box llama-server[412]: ", "[50123] "),
     "2026-06-01T10:00:00.123456Z stderr F ",
 ]
@@ -150,3 +177,139 @@ def test_a_post_keeps_the_variables_of_its_script():
 def test_composes_build_key_is_no_log():
     text = "services:\n a:\n  build: .\n  command: -m a.gguf"
     assert [each.words for each in read_source(text, None).invocations] == [("-m", "a.gguf")]
+
+
+WORDS = st.text("abcxyz 0189_'/", max_size=20)
+FAILURES = st.builds(
+    str.format,
+    st.sampled_from(
+        [
+            *("0.01.100.200 E srv  anything: z{}", "E z{}", "[error] z{}", "ERR [ decode] {}"),
+            *("error: {}", "srv  operator(): got exception: {}", "ValueError: {}"),
+            "srv  operator(): got exception: last read: ls | grep {}",
+            *("terminate called after throwing an instance of '{}'", "/src/ggml.c:12: z{}"),
+            *(
+                "Aborted (core dumped) {}",
+                "Abort trap: 6 {}",
+                "段错误 (核心已转储) {}",
+                "Bus error",
+            ),
+            *("a.sh: line 3:  41 Aborted {}", "a.c:1: f: Assertion `{}' failed.", "Killed"),
+            *("Traceback (most recent call last):", "srv  load: z{} exited with status 1"),
+            "llm.service: Main process exited, code=dumped, status=11/SEGV",
+            "srv  log_server_r: done request: POST /v1/messages 127.0.0.1 500",
+        ]
+    ),
+    WORDS,
+)
+AROUND = st.lists(
+    st.sampled_from(
+        [
+            *HEALTHY.splitlines(),
+            *(lines for _, lines, _ in TELLING),
+            *("", "main: server is listening on http://127.0.0.1:8080", "$ llama-server -c 512"),
+        ]
+    ),
+    max_size=6,
+)
+
+
+@given(AROUND, FAILURES, AROUND, st.sampled_from(["", *PREFIXES[3:]]))
+def test_a_log_with_an_error_or_an_abort_never_gets_an_all_clear(before, failure, after, prefix):
+    lines = "\n".join(["build: 9222 (3c585b3)", *before, failure, *after]).split("\n")
+    text = "\n".join(prefix + line for line in lines)
+    done = run("doctor", "-", "--machine", rig("p2000"), text=text)
+    assert (done.exit_code, "Nothing wrong" in done.stdout) == (1, False)
+
+
+@given(FAILURES)
+def test_a_failure_that_no_rule_knows_is_reported_with_its_line(failure):
+    assert [(each.severity, each.line) for each in logged(HEALTHY + failure)] == [("error", 10)]
+    assert [each.severity for each in logged(failure)] == ["error"]
+
+
+def test_a_known_failure_does_not_hide_a_later_one():
+    text = (
+        "CUDA error: out of memory\nAborted\nmain: server is listening on http://127.0.0.1:1\n"
+        "srv send_error: error: the request exceeds the available context size\n"
+        "terminate called after throwing an instance of 'std::out_of_range'\n  what():  at\nAborted"
+    )
+    found = {each.code: each for each in logged(text)}
+    assert found.keys() == {"out-of-vram", "context-too-small", "engine-aborted"}
+    assert found["engine-aborted"].message.endswith("'std::out_of_range' what():  at")
+
+
+def test_a_lesser_failure_is_a_warning_and_a_stop_is_none():
+    text = f"{HEALTHY}slot load: failed to load prompt from cache\nllm exited with code 143"
+    assert [(each.code, each.severity) for each in logged(text)] == [("unknown-error", "warning")]
+
+
+def test_a_script_that_speaks_of_errors_is_no_log():
+    text = '#!/bin/sh\ndie() { printf "error: $1"; }\nllama-server -c 1 || die "failed to start"'
+    for script in (text, text.partition("\n")[2]):
+        assert logged(script) == ()
+
+
+def test_the_supervisor_does_not_blame_a_refused_request():
+    refused = 'srv operator(): got exception: {"error":{"message":"last read: failed to allocate"}}'
+    assert diagnose([refused], -9).code == "killed"
+
+
+@contextmanager
+def logging_server(program, model, log, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [program, "-m", model, "-c", "256", "-t", "1", "-dev", "none", "--no-warmup", *flags]
+
+    def chat(*messages, **more):
+        body = {"messages": messages, "max_tokens": 2, **more}
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        return httpx2.post(url, json=body, trust_env=False, timeout=120)
+
+    def answers():
+        with suppress(httpx2.HTTPError):
+            return httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+
+    with (
+        log.open("wb") as stream,
+        subprocess.Popen([*command, "--port", str(port)], stdout=stream, stderr=stream) as process,
+    ):
+        try:
+            eventually(answers, 120)
+            yield chat
+        finally:
+            process.terminate()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.mark.parametrize("flags", [(), ("-v",)])
+def test_healthy_real_logs_raise_no_alarm(llama_server, further_server, tiny, tmp_path, flags):
+    flags = (*flags, "-np", "1", "--reasoning-format", "none")
+    for program in (llama_server, further_server):
+        with logging_server(program, tiny, tmp_path / "a.log", *flags) as chat:
+            chat(user("error: a\nCUDA error: out of memory\nKilled")).raise_for_status()
+        found = read_source((tmp_path / "a.log").read_text("utf-8", "replace"), None).logged
+        assert [each for each in found if each.severity != "info"] == []
+
+
+def test_a_real_engines_refused_requests(further_server, tiny, tmp_path):
+    (template := tmp_path / "strict.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+        "{{ raise_exception('Too late') }}{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments.a }}{% endfor %}{% endfor %}",
+        encoding="utf-8",
+    )
+    log = tmp_path / "a.log"
+    with logging_server(further_server, tiny, log, "--chat-template-file", template) as chat:
+        chat(user("a b " * 400))
+        chat(user("a"), {"role": "system", "content": "b"})
+        chat(user("a"), grammar="root ::= (")
+        chat(user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}]))
+        chat(user(7))
+    found = read_source(log.read_text("utf-8", "replace"), log).logged
+    assert {each.code for each in found} == {
+        *("context-too-small", "template-refused", "bad-grammar", "no-projector", "unknown-error")
+    }

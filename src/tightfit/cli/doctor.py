@@ -71,7 +71,7 @@ def doctor(
     lines = [
         line
         for verdict, command in zip(verdicts, commands, strict=True)
-        for line in ("", *report.verdict_lines(verdict, command))
+        for line in ("", *report.verdict_lines(verdict, command, bool(source.logged)))
     ]
     if source.logged or not verdicts:
         lines += ["", click.style("The log", bold=True), *report.finding_lines(source.logged, True)]

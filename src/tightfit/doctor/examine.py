@@ -7,7 +7,7 @@ from pathlib import Path
 from tightfit.doctor.better import Better, better_launch
 from tightfit.doctor.finding import Finding, worst_first
 from tightfit.doctor.llama_launch import keys_of, llama_launch
-from tightfit.doctor.logs import before_the_log, log_findings
+from tightfit.doctor.logs import before_the_log, errors_alone, log_findings
 from tightfit.doctor.outcome import outcome_of
 from tightfit.doctor.rules import apply_rules
 from tightfit.doctor.rules.case import Case
@@ -51,6 +51,9 @@ def read_source(text: str, path: Path | None) -> Source:
         found = _beside_a_log(text, before_the_log(text, from_log or ()), str(folder))
     else:
         found = read_script(text, ending, str(folder))
+    if not (found or logged):
+        from_log = errors_alone(text)
+        logged = from_log is not None
     if not (found or logged):
         raise BadInput(
             f"{path or 'Standard input'} holds no command for llama-server or ninfer-serve, and "

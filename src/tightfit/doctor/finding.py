@@ -8,6 +8,24 @@ from tightfit.machine.machine import Disk, Machine
 
 Severity = Literal["error", "warning", "info"]
 _ORDER = ("error", "warning", "info")
+# Within a severity. A code that is not listed is a mistake that stops a start or a request.
+_BY_COST = (
+    *("unknown-flag", "flag-syntax", "removed-flag", "open-to-network"),
+    # Ten times slower, or an end some time after the start:
+    *("vram-overflow", "gpu-not-used", "mixed-kv-types", "vram-tight", "auto-fit-off"),
+    *("ram-overflow", "swap-as-tier", "slow-swap", "wsl-memory-cap", "pager-unavailable"),
+    # Less context, or worse answers:
+    *("context-full", "context-cut", "context-split", "context-capped", "needless-rope-scale"),
+    *("thinking-used-budget", "prompt-reprocessed", "kv-not-on-disk", "slot-save-unreliable"),
+    # A part of the speed:
+    *("no-avx2", "vram-unused", "default-slots", "caches-crowd-ram", "drafts-may-slow"),
+    *("fused-kernel-off", "too-many-threads", "slow-disk", "slow-model-path"),
+    *("prompt-prefix-changed", "memory-not-locked", "vision-memory", "repeated-flag"),
+    # What was not checked:
+    *("fork-flags", "conditional-flag", "unresolved-value", "projector-not-found"),
+    *("model-not-found", "harmless-error"),
+)
+_RANKS = {code: rank for rank, code in enumerate(_BY_COST)}
 
 
 @dataclass(frozen=True)
@@ -36,4 +54,7 @@ class Checkup:
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(sorted(dict.fromkeys(findings), key=lambda each: _ORDER.index(each.severity)))
+    def cost(finding: Finding) -> tuple[int, int]:
+        return _ORDER.index(finding.severity), _RANKS.get(finding.code, -1)
+
+    return tuple(sorted(dict.fromkeys(findings), key=cost))

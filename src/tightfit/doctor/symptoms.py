@@ -15,14 +15,19 @@ class Symptom:
     code: str
     severity: Severity
     pattern: str
-    cause: str
+    cause: str  # in which {name} stands for the pattern's group of that name
     fix: str
     holds: Callable[[re.Match[str]], bool] = bool
     quoted: bool = True  # not where the line may hold a prompt or an answer
 
 
 _NUMBER = r"(\d{1,12}(?:\.\d+)?)"
+_MORE_CONTEXT = (
+    "Raise -c, which -np divides among the slots, or tell the client the real size. "
+    "`tightfit plan` shows how much fits."
+)
 
+# Of several with one code, the first that is found is reported.
 SYMPTOMS = (
     Symptom(
         "gpu-not-used",
@@ -36,7 +41,8 @@ SYMPTOMS = (
         "killed",
         "error",
         r"^Killed$|: line \d+: +\d+ Killed|(?i:exit(ed)?( with)?( code| status)?):? 137\b"
-        r"|OOMKilled|Out of memory: Killed process",
+        r"|OOMKilled|Out of memory: Killed process|^(zsh: killed|Killed: 9|已杀死)"
+        r"|result 'oom-kill'|killed by the OOM killer|status=9/KILL",
         "The engine was killed, as happens when RAM runs out.",
         "Lower --cache-ram and --ctx-checkpoints. Under WSL2, raise `memory=` in .wslconfig.",
     ),
@@ -48,12 +54,117 @@ SYMPTOMS = (
         "Stop the other server, or change --port or --host.",
     ),
     Symptom(
-        "engine-aborted",
+        "unsupported-cpu",
         "error",
-        r"exiting due to model loading error|failed to create context with model"
-        r"|^Segmentation fault|^Illegal instruction|: line \d+: +\d+ (Segmentation|Illegal|Abort)",
-        "The engine stopped, for a cause that tightfit does not know.",
-        "Read the lines before it. Run it with -lv 4 for more of them.",
+        r"^Illegal instruction|: line \d+: +\d+ Illegal instruction|status=4/ILL",
+        "The engine uses instructions that this CPU lacks.",
+        "Build it on this machine, or let `tightfit engine install` fetch one.",
+    ),
+    Symptom(
+        "context-too-small",
+        "error",
+        r"(?:request|input) \((?P<sent>\d{1,9}) tokens\) (?:exceeds the available|is larger than "
+        r"the max) context size \((?P<context>\d{1,9}) tokens\)",
+        "The client sent {sent} tokens to a context of {context}.",
+        _MORE_CONTEXT,
+    ),
+    Symptom(
+        "context-too-small",
+        "error",
+        r"exceeds the available context size|exceed_context_size_error|context shift is disabled"
+        r"|Context size has been exceeded|Input prompt is too big compared to KV size",
+        "A conversation outgrew the context, or the slots together outgrew the one they share.",
+        _MORE_CONTEXT,
+    ),
+    Symptom(
+        "context-full",
+        "warning",
+        r"failed to find free space in the KV cache|failed to find a memory slot for batch"
+        r"|slot context shift, n_keep|input truncated, n_ctx|stop processing: .*truncated = 1",
+        "The context ran full, so text was dropped, an answer was cut short or a batch waited.",
+        _MORE_CONTEXT,
+    ),
+    Symptom(
+        "batch-too-small",
+        "error",
+        r"too large to process\. +increase the (physical )?batch size",
+        "An input for embedding or reranking is longer than one batch.",
+        "Raise -ub and -b to the longest input, or send shorter ones.",
+    ),
+    Symptom(
+        "template-refused",
+        "error",
+        r"Jinja Exception: |While executing \w+ at line \d+, column \d+ in source(?!.*Jinja Exc)",
+        "The chat template refused the client's messages.",
+        "Give --chat-template-file one that accepts them. `tightfit serve` fits the messages to "
+        "the template.",
+    ),
+    Symptom(
+        "bad-tool-call",
+        "error",
+        r"Failed to parse tool call arguments",
+        "A tool call's arguments are not JSON, as when a limit on tokens cuts the call short. "
+        "Every later turn that holds the call fails too.",
+        "Allow longer answers, and remove that turn. `tightfit serve` accepts such a history.",
+        quoted=False,
+    ),
+    Symptom(
+        "unparsed-answer",
+        "error",
+        r"Failed to parse input at pos|output that does not match the expected|Invalid diff: ",
+        "The engine could not read the model's answer in the format of its chat template.",
+        "Use a newer build, and the template that was published with the model.",
+        quoted=False,
+    ),
+    Symptom(
+        "bad-grammar",
+        "error",
+        r"(?i:failed to parse grammar)|error parsing grammar|JSON schema conversion failed"
+        r"|Unexpected empty grammar stack",
+        "The engine could not use a request's grammar, or the one made from its tools or schema.",
+        "Simplify the schema's patterns and limits on length, or use a newer build.",
+    ),
+    Symptom(
+        "no-projector",
+        "error",
+        r"(image|audio|video) input is not supported",
+        "A client sent a picture or other media, and no projector for it is loaded.",
+        "Give --mmproj the projector that was published with the model.",
+    ),
+    Symptom(
+        "tools-need-jinja",
+        "error",
+        r"param requires --jinja flag",
+        "A client sent tools, which need the model's own chat template.",
+        "Add --jinja.",
+    ),
+    Symptom(
+        "cache-out-of-step",
+        "error",
+        r"have inconsistent sequence positions|Invalid input batch",
+        "The engine's cache and a prompt disagreed on their positions, which is a bug in it.",
+        "Use a newer build. Until then, turn off drafts and --cache-reuse.",
+    ),
+    Symptom(
+        "wrong-api-key",
+        "warning",
+        r"[Uu]nauthorized: Invalid API Key",
+        "A client sent no key, or a wrong one.",
+        "Give the client the key of --api-key.",
+    ),
+    Symptom(
+        "memory-not-locked",
+        "warning",
+        r"failed to (mlock|VirtualLock)",
+        "The system refused to lock the model in RAM. It runs, but its pages may be dropped.",
+        "Raise the limit with `ulimit -l`, or do not ask for the lock.",
+    ),
+    Symptom(
+        "harmless-error",
+        "info",
+        r"(is normal|this is expected) during memory fitting",
+        "The engine logged an error while it tried out sizes, and says that this is normal.",
+        "Nothing needs to change.",
     ),
     Symptom(
         "ram-overflow",
@@ -174,7 +285,7 @@ SYMPTOMS = (
     Symptom(
         "thinking-used-budget",
         "warning",
-        r'"finish_reason": ?"length"(?s:.{0,200}?)"content": ?""'
+        r'"finish_reason": ?"length"[^{}]{0,200}"message": ?\{[^{}]{0,200}"content": ?""'
         r'|"content": ?"",\s*"reasoning_content"(?s:.{0,4000}?)"finish_reason": ?"length"',
         "An answer came back empty: thinking used all of max_tokens.",
         "Allow more, or cap the thinking with --reasoning-budget. tightfit leaves room itself.",

@@ -39,6 +39,7 @@ SIGNATURES = (
         "out-of-vram",
         r"Malloc failed: out of memory|(CUDA|ROCm) error: out of memory|ErrorOutOfDeviceMemory"
         r"|the resource allocation failed|CUBLAS_STATUS_ALLOC_FAILED"
+        r"|kIOGPUCommandBufferCallbackErrorOutOfMemory|ERROR_OUT_OF_DEVICE_MEMORY"
         r"|Device memory allocation of size|to allocate (CUDA|Vulkan|ROCm|SYCL|RPC)\d",
         "The GPU ran out of memory.",
         "Close programs that use the GPU, or give a smaller --vram or --context.",
@@ -50,6 +51,28 @@ SIGNATURES = (
         r"CUDA error: invalid (argument|device function|configuration argument)",
         "A CUDA kernel was refused, as happens in a build that was made for other cards.",
         "`tightfit engine install` fetches one that suits the card.",
+    ),
+    Signature(
+        "device-lost",
+        r"ErrorDeviceLost|DeviceLostError|ERROR_DEVICE_LOST|because the context is lost"
+        r"|the launch timed out and was terminated|GPU has fallen off the bus|GPU Hang",
+        "The GPU's driver reset it, most often because a watchdog found one step too slow.",
+        "Use a smaller -ub, and update the driver. The watchdog's limit is amdgpu.lockup_timeout "
+        "for AMD cards on Linux, and TdrDelay on Windows.",
+    ),
+    Signature(
+        "gpu-fault",
+        r"(CUDA|ROCm|HIP|MUSA) error: \S|Memory access fault by GPU",
+        "A GPU kernel failed. The usual causes are a bug in the build or the driver, and an "
+        "overclocked card.",
+        "Try a newer build, and the card's own clocks. If it still fails, turn off drafts, and "
+        "then set GGML_CUDA_DISABLE_GRAPHS=1.",
+    ),
+    Signature(
+        "bad-grammar",
+        r"what\(\): +Unexpected empty grammar stack",
+        "The engine aborted on an answer that left the grammar of a tool call or a JSON schema.",
+        "Use a newer engine, or a simpler schema.",
     ),
     Signature(
         "rpc-lost",
@@ -158,6 +181,8 @@ _NEW_RUNTIME = (
     "https://aka.ms/vs/17/release/vc_redist.x64.exe"
 )
 _KILLED, _BUS_ERROR = -9, -7
+# The engine runs on after these, and they may quote whatever a client sent.
+ABOUT_A_REQUEST = re.compile(r'got exception: \{"error"|log_server_r\w*: +(request|response):')
 _LOG_PREFIX = re.compile(r"^[\d.]+ [A-Z] ")
 
 
@@ -174,6 +199,7 @@ def blocked() -> EngineFailure:
 
 def diagnose(log: Sequence[str], exit_status: int | None) -> EngineFailure:
     lines = [_LOG_PREFIX.sub("", line).strip() for line in log if line.strip()]
+    lines = [line for line in lines if not ABOUT_A_REQUEST.search(line)]
     for signature in SIGNATURES:
         if line := next((line for line in lines if re.search(signature.pattern, line)), None):
             message = f"{signature.cause} It said: {line[:400]}\n{signature.fix}"

@@ -41,7 +41,7 @@ def checkup_json(checkup: Checkup) -> dict[str, Any]:
     }
 
 
-def verdict_lines(verdict: Verdict, command: str) -> Iterator[str]:
+def verdict_lines(verdict: Verdict, command: str, log_follows: bool) -> Iterator[str]:
     case = verdict.case
     invocation, settings, budget = case.launch.invocation, case.settings, case.outcome.budget
     name = f"{invocation.name}: " if invocation.name else ""
@@ -61,7 +61,8 @@ def verdict_lines(verdict: Verdict, command: str) -> Iterator[str]:
                 f"  {device:<5} {format_size(tier.used - tier.prompt_cache - tier.checkpoints)} of "
                 f"{format_size(tier.capacity)} free, estimated: {', '.join(parts) or 'unused'}"
             )
-    yield from finding_lines(verdict.findings)
+    if verdict.findings or not log_follows:
+        yield from finding_lines(verdict.findings)
     yield from ("", "With tightfit:", f"  {command}")
     yield from (f"  {line}" for line in left_out_lines(verdict.better.left_out, briefly=True))
 

@@ -14,7 +14,7 @@ from tightfit.runtime.survey import survey
 from tightfit.settings import Goal
 
 NO_ROTATION = "LLAMA_ATTN_ROT_DISABLE"
-_UNEXPLAINED = ("engine-aborted", "unknown")
+_UNEXPLAINED = ("engine-aborted", "gpu-fault", "device-lost", "unknown")
 _FAILURES_OF_DRAFTS = (*_UNEXPLAINED, "no-mtp-block", "bad-model-file", "engine-too-old")
 _DRAFTING_BEGUN = re.compile(r"creating MTP draft context|loading draft model")
 
