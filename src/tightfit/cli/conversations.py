@@ -1,16 +1,19 @@
 """`tightfit conversations`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
+from tightfit.cli.options import Parsed
 from tightfit.conversations import files
 from tightfit.conversations.index import Listed
 from tightfit.conversations.listing import conversation_json, store_json
-from tightfit.conversations.store import Store, default_folder
+from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
 from tightfit.errors import BadInput, TightfitError
 from tightfit.report.conversations import conversation_lines
+from tightfit.units import parse_size
 
 folder_option = click.option(
     "--conversations-dir",
@@ -22,6 +25,21 @@ folder_option = click.option(
     "`conversations` in tightfit's home.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+
+
+def store_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags of a command that saves conversations."""
+    quota = click.option(
+        "--conversations-size",
+        "quota",
+        type=Parsed(parse_size, "SIZE"),
+        default=DEFAULT_QUOTA,
+        envvar="TIGHTFIT_CONVERSATIONS_SIZE",
+        help="Beyond this, those used longest ago go. "
+        "Default: TIGHTFIT_CONVERSATIONS_SIZE, else 20G.",
+    )
+    off = click.option("--no-conversations", is_flag=True, help="Save and restore none.")
+    return folder_option(quota(off(command)))
 
 
 @click.group(invoke_without_command=True)

@@ -12,8 +12,8 @@ from tightfit.cli.habits import ModelCommand
 from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import loader_for, offer_better_engine, say, verbose_option
 from tightfit.errors import BadInput, TightfitError
-from tightfit.report.answer import print_answer, print_answer_as_json
-from tightfit.runtime.chat import Chat
+from tightfit.terminal.answer import print_answer, print_answer_as_json
+from tightfit.terminal.chat import Chat
 from tightfit.windows import is_terminal
 
 _HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves."

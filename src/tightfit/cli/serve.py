@@ -1,8 +1,6 @@
 """`tightfit serve`."""
 
-import errno
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +8,19 @@ import click
 from click.core import ParameterSource
 
 from tightfit.cli.config import read_config
-from tightfit.cli.conversations import folder_option
+from tightfit.cli.conversations import store_options
 from tightfit.cli.habits import ModelCommand
 from tightfit.cli.importing import script_entries
 from tightfit.cli.lineup import Entry, Flags, line_up, stored_entries
 from tightfit.cli.options import LOOPBACK, Parsed, shared_options
 from tightfit.cli.starting import say, verbose_option
-from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
+from tightfit.conversations.store import open_store
 from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
-from tightfit.server.access import Access, parse_origin
+from tightfit.server.access import Access, given_keys, parse_origin
 from tightfit.server.gateway import Gateway
 from tightfit.server.serve import Server, listening
-from tightfit.units import parse_duration, parse_size
+from tightfit.units import parse_duration
 
 
 @click.command(cls=ModelCommand)
@@ -50,16 +48,7 @@ from tightfit.units import parse_duration, parse_size
     type=Parsed(parse_duration, "TIME"),
     help="Free a model's memory after this long without a request, like 10m.",
 )
-@folder_option
-@click.option(
-    "--conversations-size",
-    "quota",
-    type=Parsed(parse_size, "SIZE"),
-    default=DEFAULT_QUOTA,
-    envvar="TIGHTFIT_CONVERSATIONS_SIZE",
-    help="Beyond this, those used longest ago go. Default: TIGHTFIT_CONVERSATIONS_SIZE, else 20G.",
-)
-@click.option("--no-conversations", is_flag=True, help="Save and restore none.")
+@store_options
 @verbose_option
 @click.pass_context
 def serve(click_context: click.Context, /, models: tuple[str, ...], **values: Any) -> None:
@@ -76,8 +65,8 @@ def serve(click_context: click.Context, /, models: tuple[str, ...], **values: An
     common, entries = _entries(models, values)
     flags = Flags(serve.make_context("serve", []).params, typed, common)
     own = flags.for_server
-    access = Access(_keys(own["api_key"]), own["allow_anyone"], own["origins"])
-    store = None if own["no_conversations"] else _open_store(own["folder"], own["quota"])
+    access = Access(given_keys(own["api_key"]), own["allow_anyone"], own["origins"])
+    store = None if own["no_conversations"] else open_store(own["folder"], own["quota"], say)
     host = LOOPBACK if own["host"] is None else own["host"]
     gateway = Gateway(access, store)
     with listening(host, 8080 if own["port"] is None else own["port"], gateway, say) as server:
@@ -97,7 +86,7 @@ def _entries(models: tuple[str, ...], values: dict[str, Any]) -> tuple[dict[str,
     if script:
         if len(models) > 1:
             raise BadInput("--from takes one MODEL in place of the script's. Name only one.")
-        is_locked = values["allow_anyone"] or bool(_keys(None))
+        is_locked = values["allow_anyone"] or bool(given_keys(None))
         return script_entries(
             script, entry, values | {"model": next(iter(models), None)}, is_locked
         )
@@ -122,23 +111,3 @@ def _announce(server: Server, as_json: bool) -> None:
         running = scheduler.current.running
         plan = plan_json(running.plan) if running else None
         click.echo(json.dumps({"url": address, "plan": plan, "models": names}))
-
-
-def _keys(given: str | None) -> tuple[str, ...]:
-    listed = os.environ.get("TIGHTFIT_API_KEY", "") if given is None else given
-    keys = tuple(key.strip() for key in listed.split(",") if key.strip())
-    if given is not None and not keys:
-        raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
-    return keys
-
-
-def _open_store(folder: Path | None, quota: int) -> Store | None:
-    store = Store(folder or default_folder(), quota)
-    try:
-        store.tidy()
-    except OSError as error:
-        if folder and error.errno != errno.ENOSPC:
-            raise BadInput(store.explain(error)) from error
-        say(store.explain(error))
-        return store if store.folder.is_dir() else None
-    return store

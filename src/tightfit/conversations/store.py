@@ -1,5 +1,6 @@
 """The folder of saved conversations. Several servers may share one."""
 
+import errno
 import os
 import shutil
 import threading
@@ -20,6 +21,7 @@ from tightfit.conversations.index import Damaged, Index, Listed, open_index
 from tightfit.conversations.lineage import Lineage
 from tightfit.conversations.reconcile import listed, reconcile
 from tightfit.conversations.tokens import Tokens
+from tightfit.errors import BadInput
 from tightfit.home import home
 from tightfit.units import GiB, format_size
 
@@ -222,3 +224,16 @@ class Store:
         if conversation.state_name:
             file_ops.discard(self.folder / conversation.state_name)
         index.delete(conversation.id)
+
+
+def open_store(folder: Path | None, quota: int, say: Callable[[str], None]) -> Store | None:
+    """Open and tidy a store. Only a fault of a folder that the user has named is an error."""
+    store = Store(folder or default_folder(), quota)
+    try:
+        store.tidy()
+    except OSError as error:
+        if folder and error.errno != errno.ENOSPC:
+            raise BadInput(store.explain(error)) from error
+        say(store.explain(error))
+        return store if store.folder.is_dir() else None
+    return store

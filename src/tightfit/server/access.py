@@ -1,6 +1,7 @@
 """Who may use the gateway."""
 
 import ipaddress
+import os
 import re
 import secrets
 from dataclasses import dataclass
@@ -21,6 +22,15 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost" or host.lower().endswith(".localhost")
+
+
+def given_keys(given: str | None) -> tuple[str, ...]:
+    """Return the keys of --api-key, or else those of TIGHTFIT_API_KEY."""
+    listed = os.environ.get("TIGHTFIT_API_KEY", "") if given is None else given
+    keys = tuple(key.strip() for key in listed.split(",") if key.strip())
+    if given is not None and not keys:
+        raise BadInput("--api-key is empty. Give a key, or leave the flag out.")
+    return keys
 
 
 def parse_origin(text: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import click
 
-from tightfit.runtime.chat import Chat
+from tightfit.terminal.chat import Chat
 
 # A model's text must not be able to drive the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
