@@ -10,6 +10,7 @@ import click
 
 from tightfit.cli.lineup import Entry
 from tightfit.errors import BadInput
+from tightfit.families import model_endings
 from tightfit.text import read_text
 
 FORMAT = 1
@@ -120,5 +121,5 @@ class _Reader:
                 f"{text!r} has a control character. Put a Windows path in single quotes."
             )
         beside = self._folder / Path(text).expanduser()
-        is_path = name not in ("model", "engine") or text.lower().endswith((".gguf", ".ninfer"))
+        is_path = name not in ("model", "engine") or text.lower().endswith(model_endings())
         return str(beside) if text and (is_path or beside.exists()) else text

@@ -14,10 +14,9 @@ from tightfit.cli.conversations import folder_option
 from tightfit.cli.importing import open_source
 from tightfit.conversations.store import default_folder
 from tightfit.doctor.checkup import check_described, check_this_machine
-from tightfit.doctor.examine import Verdict, judge
+from tightfit.doctor.examine import Verdict, judge_all
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.secrets import cleaned
-from tightfit.doctor.site import find_site, ninfer_site
 from tightfit.doctor.suggestion import suggested_words
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
@@ -58,9 +57,7 @@ def doctor(
         _print(report.checkup_json(checkup) if as_json else report.checkup_lines(checkup))
         return _exit(checkup.findings)
 
-    on_llama_cpp = any(each.family == "llama.cpp" for each in source.invocations)
-    site = find_site(machine, engine) if on_llama_cpp else ninfer_site(machine)
-    verdicts = [judge(each, source.folder, site, model) for each in source.invocations]
+    verdicts = judge_all(source, machine, engine, model)
     commands = [
         typed_line(
             cleaned(suggested_words(each, spec if _is_for(each, model) else None), source.keys),

@@ -18,8 +18,8 @@ from tightfit.doctor.examine import Source, judge, read_source
 from tightfit.doctor.places import is_here
 from tightfit.doctor.scripts.invocation import Invocation, shown
 from tightfit.doctor.secrets import without_keys
-from tightfit.doctor.site import find_site, ninfer_site
 from tightfit.errors import BadInput
+from tightfit.families import family_of
 from tightfit.model.locate import locate
 from tightfit.report.findings import left_out_lines
 from tightfit.runtime.survey import parse_workers
@@ -111,9 +111,7 @@ def _with_script(
             f"{file} is for {invocation.family}, and {given.path.name} for {given.family}. "
             "Name another model, or leave out --from."
         )
-    site = ninfer_site(None)
-    if invocation.family == "llama.cpp":
-        site = find_site(None, request.setup.engine, own_engine=True)
+    site = family_of(invocation).examiner().site(None, request.setup.engine, own_engine=True)
     verdict = judge(invocation, source.folder, site, given, request.goal)
     launch = verdict.case.launch
     if not given and launch.on_hub and launch.model:

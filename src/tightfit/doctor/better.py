@@ -15,10 +15,10 @@ from tightfit.doctor.scripts.invocation import UNKNOWN
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.errors import BadInput
+from tightfit.families import family_of
 from tightfit.model.shape import shape_of
 from tightfit.ninfer import planner as ninfer_planner
 from tightfit.ninfer.model import NinferModel
-from tightfit.ninfer.wishes import wished_settings
 from tightfit.plan.planner import make_plan
 from tightfit.settings import Goal
 
@@ -96,12 +96,11 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         del pins["tensor_overrides"]
     if pins.get("slots", 1) == 1:
         pins.pop("kv_unified", None)
-    if isinstance(case.model, NinferModel):
-        # The planner starts from these anyway. Pinned, they could not yield to a failed start.
-        wished = wished_settings(case.model, Goal())
-        for name in ("ubatch", "vision_tokens"):
-            if pins.get(name) == getattr(wished, name):
-                del pins[name]
+    if case.model:
+        needless = family_of(case.model).examiner().needless_pins(case.model)
+        pins = {
+            name: value for name, value in pins.items() if (name, value) not in needless.items()
+        }
     if case.model and (case.model.pooling or "pooling" in pins):
         others = {name: value for name, value in others.items() if name not in _EMBEDDING}
     for name in list(others):

@@ -5,19 +5,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tightfit.doctor.disks import disk_findings, measure_disks, slow_disk
-from tightfit.doctor.dry_start import DryStart, dry_start
+from tightfit.doctor.dry_start import DryStart
 from tightfit.doctor.finding import Checkup, Finding, worst_first
-from tightfit.engine.catalogue import Choice, choose_engine, choose_ninfer, named_driver
+from tightfit.engine.catalogue import named_driver
 from tightfit.engine.install.cuda import RELEASES
 from tightfit.errors import TightfitError
+from tightfit.families import family_of
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.machine.wsl import configured_memory
 from tightfit.model.model import Model
-from tightfit.native.library import chosen_level
-from tightfit.ninfer.rules import unsupported_card
 from tightfit.runtime.idle_card import advice_once_installed
 from tightfit.units import format_size
 
@@ -26,23 +25,18 @@ _INSTALL = "`tightfit engine install` fetches a build that suits this machine."
 
 def check_this_machine(engine: str | None, model: Model | None, conversations: Path) -> Checkup:
     named = named_driver(engine) if engine else None  # a mistyped one is bad input, not a finding
-    on_ninfer = any(each and each.family == "ninfer" for each in (named, model))
+    family = family_of(named, model)
     cards, machine, facts = nvidia_cards(), probe(), {}
     findings = list(wsl_cap(machine, configured_memory() if machine.os == "wsl2" else None))
     try:
-        choice = Choice(*choose_ninfer(engine), ()) if on_ninfer else choose_engine(engine)
+        choice = family.strategy().choose_engine(engine)
         driver, description = choice.driver, choice.description
         findings += map(_broken, choice.broken)
         machine = probe(gpus=usable_gpus(description.devices, cards))
         facts["engine"] = f"{driver.name} ({description.version})"
-        if on_ninfer:
-            findings += unsupported_card(machine)
-        else:
-            started = dry_start(driver, description, machine)
-            facts["pager"] = "cannot attach" if started.no_pager else "attaches"
-            findings += engine_findings(started, machine, () if choice.broken else cards)
-            no_kernels = started.no_pager or description.capabilities.no_kernels
-            facts["kernels"] = f"off: {no_kernels}" if no_kernels else chosen_level()
+        its_facts, its_findings = family.examiner().check_engine(choice, machine, cards)
+        facts |= its_facts
+        findings += its_findings
     except TightfitError as error:
         findings.append(_broken(str(error)))
     disks = measure_disks(model.path if model else None, conversations)

@@ -2,22 +2,22 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from tightfit.doctor.better import Better, better_launch
 from tightfit.doctor.finding import Finding, worst_first
-from tightfit.doctor.llama_launch import keys_of, llama_launch
+from tightfit.doctor.llama_launch import keys_of
 from tightfit.doctor.logs import before_the_log, errors_alone, log_findings
-from tightfit.doctor.outcome import outcome_of
-from tightfit.doctor.rules import apply_rules
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.forms import read_mentions, read_script
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation
 from tightfit.doctor.secrets import named_keys, printable
 from tightfit.doctor.site import Site, model_of
 from tightfit.errors import BadInput
+from tightfit.families import Family, family_of
+from tightfit.machine.file import read_machine
 from tightfit.model.model import Model
-from tightfit.ninfer.launch import ninfer_launch, ninfer_outcome
 from tightfit.settings import Goal
 from tightfit.units import MiB
 
@@ -74,20 +74,30 @@ def _beside_a_log(text: str, opening: str, folder: str) -> list[Invocation]:
     return found + list({each.words: each for each in logged}.values())
 
 
+def judge_all(
+    source: Source, machine_file: Path | None, engine: str | None, given: Model | None
+) -> list[Verdict]:
+    """Judge each command for an engine of its own family."""
+    if machine_file:
+        read_machine(machine_file)  # a bad one is refused beside a log too
+
+    @cache
+    def site(family: Family) -> Site:
+        return family.examiner().site(machine_file, engine, own_engine=False)
+
+    return [judge(each, source.folder, site(family_of(each)), given) for each in source.invocations]
+
+
 def judge(
     invocation: Invocation, folder: Path, site: Site, given: Model | None, typed: Goal | None = None
 ) -> Verdict:
-    if invocation.family == "ninfer":
-        launch = ninfer_launch(invocation, folder)
-        model, lacking = model_of(launch, given)
-        outcome = ninfer_outcome(launch, site.machine, model)
-    else:
-        launch = llama_launch(invocation, folder, site.dialect)
-        model, lacking = model_of(launch, given)
-        outcome = outcome_of(launch, site, model)
-    case = Case(launch, site.machine, model, outcome)
+    examiner = family_of(invocation).examiner()
+    launch = examiner.read(invocation, folder, site)
+    model, lacking = model_of(launch, given)
+    case = Case(launch, site.machine, model, examiner.outcome(launch, site, model))
+    by_rules = [finding for rule in examiner.rules for finding in rule(case)]
     findings = worst_first(
         replace(finding, line=finding.line or invocation.line)
-        for finding in (*launch.findings, *apply_rules(case), *lacking)
+        for finding in (*launch.findings, *by_rules, *lacking)
     )
     return Verdict(case, findings, better_launch(case, site, findings, typed or Goal()))

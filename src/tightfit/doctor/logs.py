@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from tightfit.doctor.examiner import Examiner
 from tightfit.doctor.finding import Finding, Severity
 from tightfit.doctor.log_line import LogLine
 from tightfit.doctor.secrets import quotable
 from tightfit.doctor.symptoms import SYMPTOMS
-from tightfit.engine.failures import ABOUT_A_REQUEST, SIGNATURES, Signature
-from tightfit.ninfer import failures as ninfer
-from tightfit.ninfer.rules import SAVINGS
-from tightfit.units import format_size
+from tightfit.engine.failures import ABOUT_A_REQUEST, Signature
+from tightfit.families import all_families
 
 _SCRIPT_ENDINGS = (".sh", ".bat", ".cmd", ".ps1", ".ini", ".yaml", ".yml", ".service")
 _LOG_ENDINGS = (".log", ".out", ".err")
@@ -27,12 +26,6 @@ _ENDS_IT = ("killed", "unsupported-cpu", "port-in-use")  # besides every signatu
 _PROGRESS = re.compile(r"listening on|processing task|print_timing|^build: |: loading model '")
 _COMMAND = re.compile(r"(?:^| )(?:-m|--model|-hf|-c|--ctx-size|-ngl) ")
 _NOT_FATAL = re.compile(r"of pinned memory|failed to mlock|\[req (?!.*cudaError)")
-_IN_NINFERS_FLAGS = {
-    "out-of-vram": f"{SAVINGS} `tightfit serve` reads this error, and gives up the least.",
-    "cuda-graphs": "Add --no-cuda-graph.",
-    "removed-flag": "Give `tightfit doctor` the script, to learn which.",
-    "engine-aborted": "Read the lines before it.",
-}
 _UNKNOWN: dict[str, tuple[str, Severity, str]] = {
     "crash": ("engine-aborted", "error", "The engine stopped, for a cause that"),
     "error": ("unknown-error", "error", "The log has an error that"),
@@ -134,28 +127,28 @@ def _unknown(lines: Sequence[LogLine], places: list[int], episodes: Sequence[int
 
 
 def _failures(lines: Sequence[LogLine]) -> Iterator[_Hit]:
-    """As in the server, a line's first signature wins. NInfer's take in its prefix."""
+    """As in the server, a line's first signature wins. The default family's are the widest."""
     left = {
         at: line
         for at, line in enumerate(lines)
         if not (line.says_nothing or _NOT_FATAL.search(line.whole))
         and not ABOUT_A_REQUEST.search(line.text)
     }
-    for signatures, prefixed in ((ninfer.SIGNATURES, True), (SIGNATURES, False)):
-        for signature in signatures:
+    for examiner in (family.examiner() for family in reversed(all_families())):
+        prefixed = examiner.signatures_have_prefix
+        for signature in examiner.signatures:
             search = re.compile(signature.pattern).search
             if hits := {at for at, x in left.items() if search(x.whole if prefixed else x.text)}:
-                yield _Hit(_failure(signature, min(hits) + 1, left[min(hits)].text), hits, True)
+                finding = _failure(examiner, signature, min(hits) + 1, left[min(hits)].text)
+                yield _Hit(finding, hits, True)
             for at in hits:
                 del left[at]
 
 
-def _failure(signature: Signature, number: int, line: str) -> Finding:
+def _failure(examiner: Examiner, signature: Signature, number: int, line: str) -> Finding:
     cause, fix = signature.cause, signature.in_scripts or signature.fix
-    if signature in ninfer.SIGNATURES:
-        fix = _IN_NINFERS_FLAGS.get(signature.code, fix)
-    if short := ninfer.read_shortfall(line):
-        cause += f" It is {format_size(short.needed - short.available)} short."
+    if figures := examiner.figures_in(line):
+        cause += f" {figures}"
     return Finding(signature.code, "error", f"{cause} It said: {_quote(line)}", fix, number)
 
 

@@ -11,6 +11,7 @@ from tightfit.engine.catalogue import choose_driver
 from tightfit.engine.flags import Dialect
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput
+from tightfit.families import family_of
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Machine
@@ -20,7 +21,6 @@ from tightfit.model.drafts import drafts_for
 from tightfit.model.header import read_header
 from tightfit.model.locate import locate
 from tightfit.model.model import File, Model, load_projector
-from tightfit.model.shape import shape_of
 from tightfit.model.spec import HubSpec, parse_spec
 from tightfit.model.store import Shelf
 from tightfit.plan.plan import Capabilities
@@ -31,11 +31,6 @@ class Site:
     machine: Machine
     engine: Capabilities
     dialect: Dialect | None = None  # of a llama-server that was named
-
-
-def ninfer_site(machine_file: Path | None) -> Site:
-    machine = read_machine(machine_file) if machine_file else probe(gpus=nvidia_cards())
-    return Site(machine, Capabilities())
 
 
 def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = False) -> Site:
@@ -62,9 +57,7 @@ def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Fi
             return None, [_no_model(launch)]
         if model.family != family:
             raise BadInput(f"{model.path} is for {model.family}, which this command does not run.")
-        if family == "llama.cpp":
-            shape_of(model)  # which refuses a file that is no language model
-            model = _with_its_draft(launch, model)
+        model = family_of(model).examiner().as_loaded(launch, model)
         if launch.projector and is_here(launch.projector):
             return replace(model, projector=load_projector(Path(launch.projector))), []
     except BadInput as error:
@@ -84,7 +77,7 @@ def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Fi
     return (model if launch.projector or finds_its_own else replace(model, projector=None)), []
 
 
-def _with_its_draft(launch: Launch, model: Model) -> Model:
+def with_its_draft(launch: Launch, model: Model) -> Model:
     """llama.cpp finds an MTP file in a repository, but not beside a local file."""
     named = launch.others.get("--model-draft")
     if named and is_here(named):
@@ -115,7 +108,5 @@ def _no_model(launch: Launch) -> Finding:
         "model-not-found",
         "info",
         f"{lack}, so memory and the trained context were not checked.",
-        "Give --model the .ninfer file."
-        if launch.invocation.family == "ninfer"
-        else "Give --model a GGUF file, or org/repo:QUANT, of which only the header is fetched.",
+        family_of(launch.invocation).examiner().how_to_name_a_model,
     )

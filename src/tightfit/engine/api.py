@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import httpx2
 
 from tightfit.engine.failures import EngineFailure, diagnose
-from tightfit.ninfer.request_log import RequestLog
 from tightfit.templates.rules import Rules
 
 Json = dict[str, Any]
@@ -48,11 +48,22 @@ class Exchange:
         return self.held
 
 
+class TimingLog(Protocol):
+    """A file in which an engine logs the timings that its answers lack."""
+
+    path: Path
+
+    def next_timings(self, timeout: float) -> Json:
+        """Wait for the next finished request, and return its timings under llama.cpp's names."""
+
+    def close(self) -> None: ...
+
+
 class Api:
     """llama.cpp's, which needs no translation."""
 
     name = "llama.cpp"
-    request_log: RequestLog | None = None
+    request_log: TimingLog | None = None
     rules: Rules | None = None  # of its chat template, where they cannot be probed
 
     def route(self, path: str) -> str | None:

@@ -10,14 +10,8 @@ from tightfit.engine.embedded import INSTALL_ANOTHER, NOTHING_TO_ATTACH_TO, Embe
 from tightfit.engine.install import installed
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput, TightfitError
+from tightfit.families import all_families, family_of, family_of_program
 from tightfit.machine.devices import usable_gpus
-from tightfit.ninfer.driver import PROGRAM, NinferDriver, how_to_get_it, not_for_llama_cpp
-
-# Where an engine lies in a folder that is named: that of the program, or of its source or build.
-_IN_A_FOLDER = (
-    *("llama-server", "bin/llama-server"),
-    *(PROGRAM, f"apps/{PROGRAM}", f"build/apps/{PROGRAM}"),
-)
 
 
 @dataclass(frozen=True)
@@ -33,10 +27,9 @@ def all_drivers() -> Iterator[Driver]:
         kind = EmbeddedDriver if each.kind == "wheel" else LlamaServerDriver
         yield kind(each.name, each.path, each.environment)
     yield EmbeddedDriver()
-    if on_path := shutil.which("llama-server"):
-        yield LlamaServerDriver("llama-server", Path(on_path).absolute())
-    if on_path := shutil.which(PROGRAM):
-        yield NinferDriver(PROGRAM, Path(on_path).absolute())
+    for family in all_families():
+        if on_path := shutil.which(family.program):
+            yield family.driver(family.program, Path(on_path).absolute())
 
 
 def named_driver(name: str) -> Driver:
@@ -46,27 +39,16 @@ def named_driver(name: str) -> Driver:
     if known := next((driver for driver in all_drivers() if driver.name == name), None):
         return known
     path = Path(name).expanduser().absolute()
-    places = [path / place for place in _IN_A_FOLDER] if path.is_dir() else [path]
-    for place in places:
+    inside = [path / place for family in all_families() for place in family.places]
+    for place in inside if path.is_dir() else [path]:
         if found := shutil.which(str(place)) or shutil.which(f"{place}.exe"):
-            return (NinferDriver if _is_ninfer(place) else LlamaServerDriver)(found, Path(found))
-    if _is_ninfer(path) and not path.is_file():
-        raise how_to_get_it(f"--engine {name} is no {PROGRAM} that exists.")
-    problem = "is not executable" if path.is_file() else "is no llama-server that exists"
+            return family_of_program(place.name).driver(found, Path(found))
+    if not path.is_file():
+        raise family_of_program(path.name).missing_engine(name)
     raise BadInput(
-        f"--engine {name} {problem}. Give the path of one, or a name from `tightfit engine`."
+        f"--engine {name} is not executable. Give the path of one, or a name from "
+        "`tightfit engine`."
     )
-
-
-def choose_ninfer(name: str | None) -> tuple[Driver, Description]:
-    """The named one, else that on the PATH."""
-    if not (name or shutil.which(PROGRAM)):
-        raise how_to_get_it(f"A .ninfer file needs {PROGRAM}, and there is none on your PATH.")
-    named = named_driver(name or PROGRAM)
-    if isinstance(named, EmbeddedDriver) or not named.path:
-        raise not_for_llama_cpp(named.name)
-    driver = NinferDriver(named.name, named.path)  # a wrapper may have any name
-    return driver, driver.describe()
 
 
 def choose_driver(name: str | None, rpc: Sequence[str] = ()) -> tuple[Driver, Description]:
@@ -76,10 +58,11 @@ def choose_driver(name: str | None, rpc: Sequence[str] = ()) -> tuple[Driver, De
 
 def choose_engine(name: str | None, rpc: Sequence[str] = ()) -> Choice:
     """Choose a llama.cpp: the named one, else the first with a GPU, else one with the pager."""
-    offered = [named_driver(name)] if name else all_drivers()
-    if not (drivers := [driver for driver in offered if driver.family == "llama.cpp"]):
+    offered = [named_driver(name)] if name else list(all_drivers())
+    if not (drivers := [driver for driver in offered if driver.family == EmbeddedDriver.family]):
+        other = family_of(*offered)
         raise BadInput(
-            f"--engine {name} is NInfer, which runs only .ninfer files. "
+            f"--engine {name} is {other.title}, which runs only {other.ending} files. "
             "Name one, or leave out --engine to run this model on llama.cpp."
         )
     working: list[tuple[Driver, Description]] = []
@@ -117,7 +100,3 @@ def choose_engine(name: str | None, rpc: Sequence[str] = ()) -> Choice:
 def official_builds() -> list[str]:
     """Returns the names of the installed releases of llama.cpp, the latest install first."""
     return [each.name for each in installed() if each.kind == "server"]
-
-
-def _is_ninfer(program: Path) -> bool:
-    return "ninfer" in program.name.lower()

@@ -24,7 +24,6 @@ from tightfit.engine.vitals import Vitals
 from tightfit.model.watch import FileWatch
 from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
-from tightfit.ninfer.request_log import RequestLog
 
 _POLL_SECONDS = 0.02
 STILL_SECONDS_AT_START = 120
@@ -43,7 +42,7 @@ class Engine:
         self.files = FileWatch()
         self._verdict: EngineFailure | None = None  # why we ended it
         self._cleanup, self._stopping = ExitStack(), threading.Lock()
-        self.request_log: RequestLog | None = self.api.request_log
+        self.request_log = self.api.request_log
         if self.request_log:
             self._cleanup.callback(self.request_log.close)
 

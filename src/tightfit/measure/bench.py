@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.families import family_of
 from tightfit.home import home
 from tightfit.measure.ids import Ids
 from tightfit.measure.recall import Recalled, check_recall
@@ -75,7 +76,7 @@ class Bench:
             machine=facts.machine_facts(survey.machine),
         )
         left = list(self.workloads)
-        saves_states = survey.description.capabilities.family == "llama.cpp"
+        saves_states = family_of(survey.model).saves_states
         stretchable = set(filter(may_stretch, left)) if saves_states and not self.fill else set()
         while left:
             with ExitStack() as cleanup:

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from tightfit.errors import BadInput
+from tightfit.families import model_endings
 from tightfit.model.model import SHARD_NAME
 
 _QUANT = re.compile(
@@ -131,6 +132,12 @@ class Offer:
         )
 
 
+def first_offer(names: Collection[str]) -> Offer:
+    """Return the files of the first family that has a model among them. It may be empty."""
+    offers = [Offer(names, ending) for ending in model_endings()]
+    return next((each for each in offers if each.models), offers[0])
+
+
 def _candidates(names: Iterable[str], ending: str) -> list[Candidate]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name in sorted(names):
@@ -145,7 +152,8 @@ def _candidates(names: Iterable[str], ending: str) -> list[Candidate]:
 
 def _without_ending(name: str) -> str:
     split = SHARD_NAME.fullmatch(name)
-    return split["stem"] if split else re.sub(r"\.(gguf|ninfer)$", "", name, flags=re.I)
+    ending = next(filter(name.lower().endswith, model_endings()), "")
+    return split["stem"] if split else name[: len(name) - len(ending)]
 
 
 def _words(candidate: Candidate) -> set[str]:

@@ -1,5 +1,6 @@
 """Whether a model has MTP blocks to draft with, in its own file or in one that goes with it."""
 
+from tightfit.families import family_of
 from tightfit.model.attention import ASSISTANT, COMPRESSING
 from tightfit.model.keys import Keys
 from tightfit.model.model import File, Model
@@ -33,7 +34,7 @@ def has_own_blocks(model: Model) -> bool:
 
 
 def wants_draft_file(model: Model) -> bool:
-    is_chat = model.family == "llama.cpp" and not model.pooling
+    is_chat = family_of(model).takes_draft_files and not model.pooling
     return is_chat and has_graph(model) and not has_own_blocks(model)
 
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from tightfit.errors import BadInput
+from tightfit.families import open_file
 from tightfit.model import conversion
 from tightfit.model.beside import with_local_draft
-from tightfit.model.choose import NAMED_AS_DRAFT, Offer
+from tightfit.model.choose import NAMED_AS_DRAFT, Offer, first_offer
 from tightfit.model.disk import require_space
 from tightfit.model.model import Model
 from tightfit.model.progress import Progress
 from tightfit.model.store import Shelf
-from tightfit.ninfer.model import ENDING, open_file
 
 
 def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:
@@ -23,7 +23,7 @@ def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:
         if all(each.draft_likeness == NAMED_AS_DRAFT for each in offer.models):
             offer = Offer(names + _below(folder, "gguf"))
         if not offer.models:
-            offer = Offer(names, ENDING)
+            offer = first_offer(names)
     except OSError as error:
         raise BadInput(
             f"Cannot read {error.filename or folder}: {error.strerror}. "

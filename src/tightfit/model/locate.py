@@ -1,12 +1,12 @@
 """Turn the MODEL argument into a model whose files are on this machine."""
 
+from tightfit.families import open_file
 from tightfit.model.beside import with_local_draft
 from tightfit.model.folder import open_folder
 from tightfit.model.model import Model
 from tightfit.model.progress import SILENT, Progress
 from tightfit.model.spec import HubSpec, parse_spec
 from tightfit.model.store import Shelf
-from tightfit.ninfer.model import open_file
 
 
 def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> Model:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tightfit.errors import BadInput
+from tightfit.families import model_endings
 
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REPOSITORY = re.compile(
     rf"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>{_NAME}/{_NAME})(?::(?P<quant>.*))?", re.A
 )
 _NO_REPOSITORY = re.compile(r"--|\.\.|\.git$")
-_FILE_ENDINGS = (".gguf", ".ninfer", ".safetensors", ".bin")
+_WEIGHTS_ENDINGS = (".safetensors", ".bin")
 _WAYS = (
     "Name a .gguf or .ninfer file, a folder that holds one, or org/repo[:QUANT] on Hugging Face."
 )
@@ -39,7 +40,8 @@ def parse_spec(text: str) -> Path | HubSpec:
         return path
     match = _REPOSITORY.fullmatch(text)
     if match and not _NO_REPOSITORY.search(match["repo"]):
-        looks_like_file = match["quant"] is None and text.lower().endswith(_FILE_ENDINGS)
+        endings = (*model_endings(), *_WEIGHTS_ENDINGS)
+        looks_like_file = match["quant"] is None and text.lower().endswith(endings)
         if not looks_like_file:
             return HubSpec(match["repo"], match["quant"] or "")
     raise BadInput(f"{text} is missing: no such file or folder was found. {_WAYS}")

@@ -20,11 +20,11 @@ import msgspec
 
 from tightfit import file_ops
 from tightfit.errors import BadInput, TightfitError
+from tightfit.families import open_file
 from tightfit.home import home
 from tightfit.model.disk import explain_failures, partial_path, size_of
 from tightfit.model.model import Model
 from tightfit.model.progress import Progress
-from tightfit.ninfer.model import open_file
 
 FORMAT_VERSION = 1
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)\b)', re.I)

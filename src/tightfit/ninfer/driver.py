@@ -16,12 +16,12 @@ from tightfit.machine.machine import Gpu
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.ninfer.api import NinferApi
 from tightfit.ninfer.failures import diagnose
+from tightfit.ninfer.family import PROGRAM
 from tightfit.ninfer.flags import server_flags
 from tightfit.ninfer.platform import NATIVE_WINDOWS, USE_A_GGUF, best_card, card_obstacle
 from tightfit.plan.plan import Capabilities
 from tightfit.settings import Family, Settings
 
-PROGRAM = "ninfer-serve"
 _ON_THE_CARD = "NInfer keeps its model on the card"
 CAPABILITIES = Capabilities(no_pager=_ON_THE_CARD, family="ninfer", no_kernels=_ON_THE_CARD)
 _OF_THE_FORK = ("--embedding-host", "--vision-max-tokens")

@@ -9,6 +9,7 @@ from tightfit.engine.failures import EngineFailure, Signature
 from tightfit.ninfer.model import PUBLISHED
 from tightfit.ninfer.platform import USE_A_GGUF
 
+SAVINGS = "Try --embedding-host, a smaller --prefill-chunk, --no-cuda-graph, or no --vision."
 _SHORTFALL = (
     r"(?P<what>runtime reservation|KV headroom|model weights) requires? (?P<needed>\d+) bytes"
     r"(?: in addition to (?P<headroom>\d+) bytes)?[^,]*, but only (?P<available>\d+) bytes"
@@ -22,12 +23,14 @@ SIGNATURES = (
         rf"{_SHORTFALL}|cudaErrorMemoryAllocation",
         "The GPU ran out of memory.",
         "Close programs that use the GPU, or give a smaller --context.",
+        in_scripts=f"{SAVINGS} `tightfit serve` reads this error, and gives up the least.",
     ),
     Signature(
         "cuda-graphs",
         r"CUDA Graph preparation consumed \d+ bytes",
         "NInfer's CUDA graphs took more memory than it allows them.",
         "Run with --no-cuda-graphs.",
+        in_scripts="Add --no-cuda-graph.",
     ),
     Signature(
         "unsupported-gpu",
@@ -52,6 +55,7 @@ SIGNATURES = (
         r"ninfer-serve: (unknown (argument|option)|invalid [\w-]+: |--[\w-]+ (must|need|requir))",
         "NInfer refused a setting.",
         "tightfit speaks the flags of the RTX 5080 fork's v1.5. Build that one.",
+        in_scripts="Give `tightfit doctor` the script, to learn which.",
     ),
     Signature(
         "bad-model-file",
@@ -65,6 +69,7 @@ SIGNATURES = (
         r"\[error\] ninfer-serve: (?!\[req )|CUDA_CHECK\(.*\) failed",
         "NInfer stopped.",
         "Run again with --verbose for its whole log.",
+        in_scripts="Read the lines before it.",
     ),
 )
 

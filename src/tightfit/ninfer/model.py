@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 from tightfit.errors import BadInput
-from tightfit.model.header import Header, describe_foreign, opened
-from tightfit.model.model import File, Model, load_model
+from tightfit.model.header import Header, describe_foreign
+from tightfit.model.model import File, Model
 from tightfit.settings import Family
 from tightfit.units import MiB, format_size, round_up
 
-ENDING = ".ninfer"
 MODEL_ID, WEIGHTS_ID = "qwen3.8-27b", "groupwise-int-5080"
 PUBLISHED = "qwen3_8_27b.ninfer from ninfer-5080/Qwen3.8-27B-RTX5080 on Hugging Face"
 _FRAME = struct.Struct("<7sBQ")  # the magic, the version and the length of the JSON
@@ -43,18 +42,6 @@ class NinferModel(Model):
     @property
     def identity(self) -> tuple[object, ...]:
         return self.architecture, self.weights_id, self.weights
-
-
-def is_ninfer(name: str) -> bool:
-    return name.lower().endswith(ENDING)
-
-
-def open_file(path: Path, projector: Path | None = None, draft: Path | None = None) -> Model:
-    """A model of either kind, by its name."""
-    if not is_ninfer(path.name):
-        return load_model(path, projector, draft=draft)
-    with opened(path) as file:
-        return parse_ninfer(file, path.stat().st_size, path, str(path))
 
 
 def parse_ninfer(stream: BinaryIO, size: int, path: Path, source: str) -> NinferModel:

@@ -9,13 +9,13 @@ from tightfit.doctor.rules.starting import broken_continuation, open_to_network
 from tightfit.errors import BadInput
 from tightfit.machine.machine import Machine
 from tightfit.ninfer.budget import reservation_for
+from tightfit.ninfer.failures import SAVINGS
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.platform import best_card, card_obstacle
 from tightfit.ninfer.wishes import wished_settings
 from tightfit.settings import Goal
 from tightfit.units import MiB, format_size
 
-SAVINGS = "Try --embedding-host, a smaller --prefill-chunk, --no-cuda-graph, or no --vision."
 # An RTX 5080's owner had about this much less than a desktop's usual share leaves.
 _DRIFT = 600 * MiB
 

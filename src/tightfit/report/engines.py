@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tightfit.engine.driver import Description
+from tightfit.families import family_of
 from tightfit.machine.devices import is_integrated
 from tightfit.runtime.inventory import Inventory
 from tightfit.units import format_size
@@ -32,7 +33,7 @@ def _described(description: Description) -> Iterator[str]:
         state = "integrated, not used" if is_integrated(gpu) else free
         yield f"  {gpu.device:<8} {gpu.name}, {state}"
     if not description.devices:
-        yield f"  devices  {'CPU only' if can.family == 'llama.cpp' else 'no NVIDIA card found'}"
+        yield f"  devices  {'CPU only' if family_of(can).uses_cpu else 'no NVIDIA card found'}"
     features = {"MTP": can.mtp, "GPU expert cache": can.gpu_expert_cache, "RPC": can.rpc}
     yield f"  has      {', '.join(name for name, has in features.items() if has) or 'no extras'}"
     for name, obstacle in (("pager", can.no_pager), ("kernels", can.no_kernels)):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from tightfit.families import family_of
 from tightfit.plan.plan import RAM, Plan, Tier
 from tightfit.runtime.check import Comparison
-from tightfit.settings import KNOBS, Settings, spell
 from tightfit.units import MiB, format_duration, format_size
 
 # A mark of its own for each part keeps the bar readable without colour.
@@ -56,7 +56,8 @@ def plan_page(name: str, plan: Plan) -> Iterator[str]:
         else "Weights are summed from the file; the other sizes are estimates."
     )
     if reserved := plan.budget.reservation:
-        yield f"NInfer reserves {reserved:,} bytes ({reserved / MiB:,.0f} MiB) after the weights."
+        engine = family_of(plan).title
+        yield f"{engine} reserves {reserved:,} bytes ({reserved / MiB:,.0f} MiB) after the weights."
     if plan.longest_context:
         yield f"Longest context that fits, with every concession: {plan.longest_context:,} tokens."
     yield from _speeds(plan)
@@ -98,34 +99,7 @@ def _describe_settings(plan: Plan) -> str:
             f" {'shared by' if settings.kv_unified else 'in each of'} {settings.slots} slots"
         )
     words += ["a side slot"] * settings.side_slot
-    if plan.family == "ninfer":
-        return ", ".join([*words, *_ninfer_words(settings)])
-    if plan.machine.gpus:
-        names = ("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_overrides")
-        chosen = {name: getattr(settings, name) for name in names}
-        words.append(
-            " ".join(
-                f"{KNOBS[name].flags[0]} {spell(name, value)}"
-                for name, value in chosen.items()
-                if value or name == "gpu_layers"
-            )
-        )
-    if settings.ubatch != Settings.ubatch and not settings.pooling:
-        words.append(f"-ub {settings.ubatch}")
-    words.append(f"{settings.threads} thread{'s' * (settings.threads > 1)}")
-    if settings.spec_type != "none":
-        words.append(f"drafts by {settings.spec_type.removeprefix('draft-')}")
-    words.append(f"kernels {'on' if settings.kernels else 'off'}")
-    words.append(f"pager {'on' if settings.paged else 'off'}")
-    return ", ".join(words)
-
-
-def _ninfer_words(settings: Settings) -> Iterator[str]:
-    yield f"prefill chunk {settings.ubatch}"
-    yield f"{settings.draft_tokens or 'no'} MTP draft{'s' * (settings.draft_tokens != 1)}"
-    yield f"{settings.vision_tokens:,} vision tokens" if settings.vision else "no vision"
-    yield f"CUDA graphs {'on' if settings.cuda_graphs else 'off'}"
-    yield f"embeddings in {'RAM' if settings.host_embeddings else 'VRAM'}, on NInfer"
+    return ", ".join([*words, *family_of(plan).strategy().describe(plan)])
 
 
 def _remarks(plan: Plan) -> Iterator[str]:

@@ -6,6 +6,7 @@ from tightfit.engine.buffers import projected
 from tightfit.engine.driver import Launch
 from tightfit.engine.process import Engine
 from tightfit.errors import BadInput, EngineError
+from tightfit.families import family_of
 from tightfit.plan.plan import RAM, Plan
 from tightfit.runtime.survey import Survey
 from tightfit.units import MiB
@@ -28,8 +29,10 @@ class Comparison:
 def check(survey: Survey, plan: Plan) -> list[Comparison]:
     """The engine logs its projection before it loads anything, and is stopped right there."""
     model, gpus = survey.model, plan.machine.gpus
-    if plan.family != "llama.cpp":
-        raise BadInput("NInfer checks its memory itself at every start. Leave out --check.")
+    if not (family := family_of(plan)).logs_buffers:
+        raise BadInput(
+            f"{family.title} checks its memory itself at every start. Leave out --check."
+        )
     if not model.path.exists():
         raise BadInput("--check needs the model's file. Fetch it with `tightfit pull` first.")
     with Engine() as engine:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tightfit.engine.catalogue import all_drivers, choose_driver, named_driver
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import TightfitError
+from tightfit.families import family_of
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.machine import Gpu
 from tightfit.machine.nvml import nvidia_cards
@@ -35,8 +36,9 @@ def take_inventory(name: str | None = None) -> Inventory:
     else:
         entries = [_entry(driver) for driver in all_drivers()]
         default = choose_driver(None)[0].name if any(each.description for each in entries) else None
-    for_gguf = [each.description for each in entries if each.driver.family == "llama.cpp"]
-    has_gpu = not for_gguf or any(each and usable_gpus(each.devices) for each in for_gguf)
+    # An engine that cannot use the CPU does not start without a card, and so leaves none idle.
+    may_idle = [each.description for each in entries if family_of(each.driver).uses_cpu]
+    has_gpu = not may_idle or any(each and usable_gpus(each.devices) for each in may_idle)
     if has_gpu or not (idle := nvidia_cards()):
         return Inventory(entries, default, ())
     if not (advice := advice_once_installed()):

@@ -12,24 +12,21 @@ from tightfit.engine.driver import Launch
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import STILL_SECONDS_AT_START, Engine
 from tightfit.errors import DoesNotFit, EngineError
+from tightfit.families import family_of
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
 from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
 from tightfit.native.library import chosen_level
 from tightfit.native.weights import divide, preload
-from tightfit.ninfer import recovery as ninfer_recovery
 from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import PINNED, Plan
 from tightfit.plan.rig import Rig
-from tightfit.runtime import recovery
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.recovery import NO_ROTATION
 from tightfit.runtime.shortage import lacks_memory
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
-
-_RECOVERIES = {"llama.cpp": recovery.recover, "ninfer": ninfer_recovery.recover}
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,8 @@ def launch(
             engine.stop()
             if not replan and lacks_memory(failure):
                 raise
-            attempt = _RECOVERIES[plan.family](attempt, failure, list(engine.log), listener.notice)
+            recover = family_of(plan).strategy().recover
+            attempt = recover(attempt, failure, list(engine.log), listener.notice)
         except BaseException:
             engine.stop()
             raise
@@ -107,7 +105,7 @@ def _start(
     cancelled: Callable[[], bool] | None,
 ) -> None:
     survey, plan = attempt.survey, attempt.plan
-    model, settings = survey.model, plan.settings
+    model, settings, family = survey.model, plan.settings, family_of(plan)
     door, request_log = (alias, engine.port, engine.key), engine.request_log
     files = state_folder, request_log.path if request_log else None
     command = survey.driver.command(Launch(model, plan, *door, survey.setup.rpc, False, *files))
@@ -115,7 +113,7 @@ def _start(
     if PINNED in attempt.goal.ceilings:
         environment["GGML_CUDA_NO_PINNED"] = "1"
     keeps_reading = settings.mmap or plan.budget.tables_on_disk
-    if keeps_reading and plan.family == "llama.cpp":
+    if keeps_reading and family.maps_files:
         draft = model.draft if settings.draft_tokens else None
         engine.watch_files(file.path for file in (*model.shards, draft) if file)
     if settings.needs_library:
@@ -124,8 +122,9 @@ def _start(
     if engine.job and not engine.job.attached:
         evidence = "tightfit: the pager cannot attach: the engine did not load its library"
         raise EngineFailure("pager-unavailable", evidence, evidence)
-    if plan.family == "llama.cpp":  # NInfer allocates what it was asked for, or does not start
+    if engine.api.route("/props"):
         _check_context(engine, plan)
+    if family.logs_buffers:
         _keep_buffers(engine, survey, plan)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from tightfit.conversations.store import Store
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import BadInput, DoesNotFit
+from tightfit.families import open_file
 from tightfit.model.model import Model, Role, role_of
-from tightfit.ninfer.model import open_file
 from tightfit.plan.plan import Plan
 from tightfit.runtime.continuity import keeping, keeping_cache_types
 from tightfit.runtime.launch import Listener, Running, launch

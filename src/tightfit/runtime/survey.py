@@ -5,32 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tightfit.conversations.origin import Origin, origin_of
-from tightfit.engine.catalogue import choose_driver, choose_engine, choose_ninfer
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import BadInput
+from tightfit.families import family_of
 from tightfit.machine.devices import is_integrated, usable_gpus
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
-from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.model.model import Model
-from tightfit.model.shape import shape_of
-from tightfit.ninfer import planner as ninfer_planner
-from tightfit.ninfer.model import NinferModel
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.plan.planner import make_plan
-from tightfit.runtime.idle_card import advice_once_installed
 from tightfit.runtime.measurements import Measurements
 from tightfit.settings import Goal, Settings
-from tightfit.units import MiB
 
 RPC_WARNING = (
     "RPC has no authentication or encryption: whoever can reach a worker can take it over. "
     "Keep the workers on a network that you trust, or behind an SSH tunnel."
 )
-# For NInfer where NVML does not answer, as in some containers. A failed start corrects it.
-_ASSUMED_CARD = Gpu("RTX 5080, assumed", 16_303 * MiB, 700 * MiB, compute_capability=(12, 0))
-_ASSUMPTION = "No NVIDIA driver reports a card, so this plan assumes an RTX 5080 with a desktop."
 
 
 @dataclass(frozen=True)
@@ -66,7 +56,8 @@ class Survey:
 
     def plan(self, goal: Goal) -> Plan:
         capabilities, calibration = self.description.capabilities, self.measurements.read()
-        plan = make_plan(shape_of(self.model), self.machine, goal, capabilities, calibration)
+        strategy = family_of(self.model).strategy()
+        plan = strategy.plan(self.model, self.machine, goal, capabilities, calibration)
         notices = [*self.engine_notices]
         notices += [
             f"The {gpu.name} counts as an integrated GPU, and is not used."
@@ -93,53 +84,23 @@ class Survey:
         return replace(self, description=replace(self.description, capabilities=capabilities))
 
 
-@dataclass(frozen=True)
-class NinferSurvey(Survey):
-    model: NinferModel
-
-    def plan(self, goal: Goal) -> Plan:
-        plan = ninfer_planner.make_plan(self.model, self.machine, goal)
-        is_assumed = _ASSUMED_CARD in self.machine.gpus
-        return replace(plan, notices=(*plan.notices, *[_ASSUMPTION] * is_assumed))
-
-
 def survey(model: Model, goal: Goal, setup: Setup) -> Survey:
-    if isinstance(model, NinferModel):
-        return _survey_for_ninfer(model, goal, setup)
-    cards = nvidia_cards()  # before the engine wakes them, and takes memory for that
-    choice = choose_engine(setup.engine, setup.rpc)
-    gpus = usable_gpus(choice.description.devices, cards)
-    idle = cards if all(gpu.remote for gpu in gpus) and goal.vram != 0 else ()
-    machine, notices = _allowed(probe(model.path, gpus), goal), choice.broken
-    if idle and not notices:
-        advice = None if setup.engine else advice_once_installed()
-        advice = advice or "`tightfit engine install` may fix that."
-        notices = (f"This engine cannot use the {idle[0].name}. {advice}",)
-    return Survey(model, setup, choice.driver, choice.description, machine, idle, notices)
-
-
-def _survey_for_ninfer(model: NinferModel, goal: Goal, setup: Setup) -> Survey:
-    if setup.rpc:
-        raise BadInput("This model runs on NInfer, which has no --rpc. Leave it out.")
-    driver, description = choose_ninfer(setup.engine)
-    machine = probe(model.path, description.devices or (_ASSUMED_CARD,))
-    return NinferSurvey(model, setup, driver, description, _allowed(machine, goal), ())
+    return family_of(model).strategy().survey(model, goal, setup)
 
 
 def plan_elsewhere(model: Model, goal: Goal, setup: Setup, machine_file: Path) -> Plan:
-    """For a current llama.cpp with the pager, unless an engine is named."""
+    """Plan for a current engine with the pager, unless one is named."""
     if setup.rpc:
         raise BadInput("--rpc adds to this machine. In a --machine file, list workers as [[gpu]].")
-    machine = _allowed(read_machine(machine_file), goal)
-    if isinstance(model, NinferModel):
-        if setup.engine:
-            choose_ninfer(setup.engine)  # which refuses one that the plan would not suit
-        return ninfer_planner.make_plan(model, machine, goal)
-    engine = choose_driver(setup.engine)[1].capabilities if setup.engine else Capabilities()
-    return make_plan(shape_of(model), machine, goal, engine)
+    machine = allowed(read_machine(machine_file), goal)
+    strategy, engine = family_of(model).strategy(), Capabilities()
+    if setup.engine:
+        engine = strategy.choose_engine(setup.engine).description.capabilities
+    return strategy.plan(model, machine, goal, engine)
 
 
-def _allowed(machine: Machine, goal: Goal) -> Machine:
+def allowed(machine: Machine, goal: Goal) -> Machine:
+    """Return the machine without its own cards, if the goal gives them no memory."""
     if goal.vram != 0:
         return machine
     return replace(machine, gpus=tuple(gpu for gpu in machine.gpus if gpu.remote))

@@ -12,6 +12,7 @@ from statistics import median
 
 from tightfit.engine.install.cuda import may_compile
 from tightfit.errors import TightfitError
+from tightfit.families import family_of
 from tightfit.measure.runner import Runner
 from tightfit.measure.scratch import Scratch, scratch_in
 from tightfit.measure.stretch import CannotStretch
@@ -146,7 +147,7 @@ class Lab:
                 pace, prompt=max(pace.prompt, min(settings.ubatch, settings.context // 4))
             )
         terms = runner, pace, self._usual, deadline, partial(self.on_start, candidate)
-        if running.plan.family != "llama.cpp":
+        if not family_of(running.plan).saves_states:
             return Fill(*terms).at_once()
         stretcher = Stretcher(running, runner, scratch)
         depths = running.plan.settings.context, stretcher.least_depth

@@ -8,6 +8,7 @@ from functools import partial
 
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import EngineError, TightfitError
+from tightfit.families import family_of
 from tightfit.measure.runner import Runner
 from tightfit.measure.targets import engine_target
 from tightfit.measure.waiting import watched
@@ -58,7 +59,7 @@ class Tuning:
         with engine_target(running) as target:
             survey, goal = running.survey, replace(goal, ceilings=running.ceilings)
             plan = survey.plan(goal)  # with the buffers that this load has shown
-            plan = plan if plan.fits and plan.family == "llama.cpp" else running.plan
+            plan = plan if plan.fits and family_of(plan).logs_buffers else running.plan
             self._facts = (
                 facts.model_facts(survey),
                 facts.engine_facts(survey),

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tightfit.families import family_of
 from tightfit.machine.cgroup import read_limits
 from tightfit.machine.cores import usable_cores
-from tightfit.model.shape import shape_of
 from tightfit.plan.plan import Plan
 from tightfit.plan.wishes import pinned_names
 from tightfit.runtime.profiles.candidates import (
@@ -74,18 +74,19 @@ def _ladder(candidates: Candidates, start: Rung, capacity: int) -> list[Rung]:
 def _axes(candidates: Candidates) -> Iterator[Axis]:
     """Those that gain most come first, in case the time runs out."""
     plan, engine = candidates.start, candidates.survey.description.capabilities
-    settings, is_llama = plan.settings, plan.family == "llama.cpp"
-    has_mtp = not is_llama or (engine.mtp and shape_of(candidates.survey.model).draft_layers)
+    settings, family = plan.settings, family_of(plan)
+    draft_types = family.strategy().draft_types(candidates.survey)
+    has_mtp, has_ngram = "draft-mtp" in draft_types, "ngram-mod" in draft_types
     off, ngram = ({"spec_type": kind, "draft_tokens": 0} for kind in ("none", "ngram-mod"))
     counts = _around("draft_tokens", settings.draft_tokens, range(1, _MOST_DRAFTS + 1))
     mtp = [[{"spec_type": "draft-mtp", **step} for step in path] for path in counts if has_mtp]
     if settings.draft_tokens:
         yield Axis("speculation", [[off], *mtp])
-    if is_llama:
+    if family.uses_cpu:
         yield Axis("threads", _thread_paths(settings.threads))
     if candidates.places and engine.gpu_expert_cache and settings.cpu_moe_layers:
         yield Axis("GPU expert cache", _gpu_cache_paths(candidates))
-    if is_llama and not settings.paged:
+    if family.uses_cpu and not settings.paged:
         yield Axis("repacking", [[{"repack": not settings.repack}]])
     if (
         candidates.places
@@ -97,7 +98,7 @@ def _axes(candidates: Candidates) -> Iterator[Axis]:
     if settings.paged:
         readers = _around("pager_readers", settings.pager_readers, _READERS)
         yield Axis("pager", [*readers, [{POOL_SHARE: 0.8}]])
-    yield Axis("speculation", [*([] if settings.draft_tokens else mtp), [ngram] * is_llama])
+    yield Axis("speculation", [*([] if settings.draft_tokens else mtp), [ngram] * has_ngram])
 
 
 def _around(name: str, value: int, values: Sequence[int]) -> list[list[dict[str, Any]]]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tightfit.settings import Family
+from tightfit.families import family_of_program
 
 # Stands before a part of a word that only running the script would fill in.
 UNKNOWN = "\ue000"
@@ -43,8 +43,8 @@ class Invocation:
     unread: tuple[str, ...] = ()  # its other keys
 
     @property
-    def family(self) -> Family:
-        return "ninfer" if self.program == "ninfer-serve" else "llama.cpp"
+    def family(self) -> str:
+        return family_of_program(self.program).name
 
 
 def shown(word: str) -> str:

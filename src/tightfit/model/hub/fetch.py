@@ -5,18 +5,17 @@ from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.model.beside import pick_draft
-from tightfit.model.choose import Candidate, Offer
+from tightfit.model.choose import Candidate, Offer, first_offer
 from tightfit.model.conversion import is_weights, not_converted
 from tightfit.model.disk import require_space, sha256_of
 from tightfit.model.download import bytes_to_fetch
-from tightfit.model.hub.peek import peek_header, peek_ninfer
+from tightfit.model.hub.peek import peek_header, peek_whole
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
 from tightfit.model.model import File, Model, load_model
 from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf, safe_name
-from tightfit.ninfer.model import ENDING, is_ninfer
 
 Targets = dict[Path, RemoteFile]
 
@@ -30,10 +29,10 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
         return fetch_and_convert(repository, shelf, progress)
     model = offer.choose(spec.quant, spec.repo)
     shards, projector = _targets(repository, shelf, offer, model)
-    for_ninfer = _peek_if_ninfer(repository, shards)  # several forks publish files that look alike
+    whole = _peek_whole(repository, shards)  # several forks publish files that look alike
     draft: Targets = {}
     may_have_drafts = model.draft_likeness or offer.drafts(model.name, related=True)
-    if may_have_drafts and not for_ninfer:  # only the headers can settle it
+    if may_have_drafts and not whole:  # only the headers can settle it
         draft, _ = _draft(repository, shelf, offer, model, _peek(repository, shards), progress)
     quant, targets = offer.selector(model), shards | projector | draft
     with shelf.writing(progress):
@@ -60,8 +59,8 @@ def preview(spec: HubSpec, shelf: Shelf, progress: Progress) -> Model:
         raise not_converted(spec.repo)
     chosen = offer.choose(spec.quant, spec.repo)
     shards, projector = _targets(repository, shelf, offer, chosen)
-    if for_ninfer := _peek_if_ninfer(repository, shards):
-        return for_ninfer
+    if whole := _peek_whole(repository, shards):
+        return whole
     model = _peek(repository, shards, next(iter(projector.items()), None))
     return replace(model, draft=_draft(repository, shelf, offer, chosen, model, progress)[1])
 
@@ -95,15 +94,15 @@ def _draft(
 
 
 def _offer(repository: Repository) -> Offer:
-    """GGUF files come first, then safetensors weights, for which it is empty, then NInfer's."""
+    """GGUF files come first, then safetensors weights, for which it is empty, then other kinds."""
     offer = Offer(repository.files)
     is_settled = offer.models or any(map(is_weights, repository.files))
-    return offer if is_settled else Offer(repository.files, ENDING)
+    return offer if is_settled else first_offer(repository.files)
 
 
-def _peek_if_ninfer(repository: Repository, shards: Targets) -> Model | None:
+def _peek_whole(repository: Repository, shards: Targets) -> Model | None:
     target, file = next(iter(shards.items()))
-    return peek_ninfer(repository, file, target) if is_ninfer(file.name) else None
+    return peek_whole(repository, file, target)
 
 
 def _targets(

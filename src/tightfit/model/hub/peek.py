@@ -4,9 +4,10 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tightfit.families import family_of_file
 from tightfit.model.header import Header, Vocabularies, parse_header
 from tightfit.model.hub.repository import RemoteFile, Repository
-from tightfit.ninfer.model import NinferModel, parse_ninfer
+from tightfit.model.model import Model
 from tightfit.units import KiB, MiB
 
 if TYPE_CHECKING:
@@ -21,9 +22,11 @@ def peek_header(repository: Repository, file: RemoteFile) -> Header:
         return parse_header(stream, file.size, f"{repository.name}/{file.name}", _SEEN)
 
 
-def peek_ninfer(repository: Repository, file: RemoteFile, target: Path) -> NinferModel:
+def peek_whole(repository: Repository, file: RemoteFile, target: Path) -> Model | None:
+    """Describe the model, if its family keeps all of one in a single file."""
+    family = family_of_file(file.name)
     with io.BufferedReader(_RangeReader(repository, file), 2 * MiB) as stream:
-        return parse_ninfer(stream, file.size, target, f"{repository.name}/{file.name}")
+        return family.peek(stream, file.size, target, f"{repository.name}/{file.name}")
 
 
 class _RangeReader(io.RawIOBase):

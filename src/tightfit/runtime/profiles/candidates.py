@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.families import family_of
 from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Survey
@@ -53,7 +54,7 @@ def vram_left(plan: Plan) -> int:
 class Candidates:
     def __init__(self, survey: Survey, goal: Goal, start: Plan) -> None:
         self.survey, self.goal, self.start = survey, goal, start
-        self.places = bool(start.machine.gpus) and start.family == "llama.cpp"
+        self.places = bool(start.machine.gpus) and family_of(start).uses_cpu
         self._held = values_of(start.settings, _HELD[start.family])
         self._plans: dict[str, Plan | None] = {}
 

@@ -1,0 +1,52 @@
+"""How llama.cpp's commands, logs and engines are judged."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tightfit.doctor.checkup import engine_findings
+from tightfit.doctor.dry_start import dry_start
+from tightfit.doctor.examiner import Examiner
+from tightfit.doctor.finding import Finding
+from tightfit.doctor.launch import Launch
+from tightfit.doctor.llama_launch import llama_launch
+from tightfit.doctor.outcome import Outcome, outcome_of
+from tightfit.doctor.rules import RULES
+from tightfit.doctor.scripts.invocation import Invocation
+from tightfit.doctor.site import Site, find_site, with_its_draft
+from tightfit.engine.catalogue import Choice
+from tightfit.engine.failures import SIGNATURES
+from tightfit.machine.machine import Gpu, Machine
+from tightfit.model.model import Model
+from tightfit.model.shape import shape_of
+from tightfit.native.library import chosen_level
+
+
+class LlamaExaminer(Examiner):
+    rules, signatures = RULES, SIGNATURES
+    how_to_name_a_model = (
+        "Give --model a GGUF file, or org/repo:QUANT, of which only the header is fetched."
+    )
+
+    def site(self, machine_file: Path | None, engine: str | None, own_engine: bool) -> Site:
+        return find_site(machine_file, engine, own_engine)
+
+    def read(self, invocation: Invocation, folder: Path, site: Site) -> Launch:
+        return llama_launch(invocation, folder, site.dialect)
+
+    def as_loaded(self, launch: Launch, model: Model) -> Model:
+        shape_of(model)  # which refuses a file that is no language model
+        return with_its_draft(launch, model)
+
+    def outcome(self, launch: Launch, site: Site, model: Model | None) -> Outcome:
+        return outcome_of(launch, site, model)
+
+    def check_engine(
+        self, choice: Choice, machine: Machine, cards: Sequence[Gpu]
+    ) -> tuple[dict[str, str], list[Finding]]:
+        started = dry_start(choice.driver, choice.description, machine)
+        no_kernels = started.no_pager or choice.description.capabilities.no_kernels
+        facts = {
+            "pager": "cannot attach" if started.no_pager else "attaches",
+            "kernels": f"off: {no_kernels}" if no_kernels else chosen_level(),
+        }
+        return facts, list(engine_findings(started, machine, () if choice.broken else cards))
