@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback that can misbehave, and small files to put on it."""
+"""Hugging Face and ModelScope on loopback, able to misbehave, and small files to put on them."""
 
 import hashlib
 import json
@@ -7,11 +7,11 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from http.server import ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import gguf
 import numpy as np
@@ -21,9 +21,9 @@ from support.loopback import QuietHandler
 from tightfit.model import download
 
 # Imported before HF_ENDPOINT is set: huggingface_hub would keep that value for later tests.
-from tightfit.model.hub import repository  # noqa: F401
+from tightfit.model.hub import hugging_face  # noqa: F401
 
-TOKEN = "hf_loopback"
+TOKEN, MODELSCOPE_TOKEN = "hf_loopback", "ms-loopback"
 _ROUTE = re.compile(
     r"/api/models/(?P<api>[^/]+/[^/]+)(?P<tree>/tree/\w+)?"
     r"|(?P<cdn>/cdn)?/(?P<repo>[^/]+/[^/]+)/resolve/\w+/(?P<name>.+)"
@@ -97,6 +97,10 @@ class Hub:
     released: threading.Event = field(default_factory=threading.Event)  # files wait while clear
     requests: list[str] = field(default_factory=list)
     sent: int = 0  # bytes of files
+    credentials: set[str] = field(default_factory=set)  # each Authorization and Cookie header
+    cdn: "Hub | None" = None  # another origin, to which ModelScope redirects for large files
+    url: str = ""
+    lists_checksums: bool = True
 
 
 class _Handler(QuietHandler):
@@ -104,7 +108,7 @@ class _Handler(QuietHandler):
 
     def do_GET(self) -> None:
         hub, path = self.hub, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
+        self._note(path)
         route = _ROUTE.fullmatch(path)
         if hub.outage or not route:
             return self._answer(hub.outage or 404, b"<html>Out of order</html>")
@@ -123,20 +127,79 @@ class _Handler(QuietHandler):
             return self._answer(302, headers={"Location": f"/cdn{self.path}"})
         return self._send_file(route["name"], files[route["name"]])
 
+    def _note(self, path: str) -> None:
+        self.hub.requests.append(path)
+        self.hub.credentials |= {self.headers[key] for key in ("Authorization", "Cookie")} - {None}
+
     def _send_file(self, name: str, content: bytes) -> None:
         hub = self.hub
         hub.released.wait(30)
         if name in hub.corrupt:
             content = content[:-1] + bytes([content[-1] ^ 1])
         span = None if hub.ignore_range else self.headers["Range"]
+        headers = {}
         if span:
-            first, last = map(int, re.findall(r"\d+", span))
+            first, last, *_ = *map(int, re.findall(r"\d+", span)), len(content) - 1
+            headers["Content-Range"] = f"bytes {first}-{min(last, len(content) - 1)}/{len(content)}"
             content = content[first : last + 1]
         body = content[: hub.cut_after]
         if hub.allowance is not None:
             body = body[: hub.allowance - hub.sent]
         hub.sent += len(body)
-        self._answer(206 if span else 200, body, {"Content-Length": str(len(content))})
+        self._answer(206 if span else 200, body, headers | {"Content-Length": str(len(content))})
+
+
+class _ModelScopeHandler(_Handler):
+    """`tools/check_modelscope.py` shows that ModelScope's own client downloads from this."""
+
+    def do_GET(self) -> None:
+        hub, address = self.hub, urlsplit(self.path)
+        query = dict(parse_qsl(address.query))
+        self._note(address.path)
+        route = re.fullmatch(r"/api/v1/models/([^/]+/[^/]+)(/repo(?:/files)?)?", address.path)
+        if hub.outage or not route:
+            return self._answer(hub.outage or 404, b"<html>Out of order</html>")
+        repo = route[1].lower()
+        known = self.headers["Cookie"] == f"m_session_id={MODELSCOPE_TOKEN}"
+        if repo not in hub.repos or (repo in hub.private and not known):
+            return self._reply(404, None)
+        files = hub.repos[repo]
+        if not route[2]:
+            return self._reply(200, {"Name": repo})
+        if query.get("Revision") != "master":
+            return self._reply(404, None)
+        if route[2] == "/repo/files":
+            rows = self._rows(files)
+            is_deep = query.get("Recursive") == "True"
+            return self._reply(200, {"Files": [r for r in rows if is_deep or "/" not in r["Path"]]})
+        name = query["FilePath"]
+        if hub.cdn and name.endswith((".gguf", ".safetensors")):
+            hub.cdn.repos[repo] = files
+            return self._answer(302, headers={"Location": hub.cdn.url + self.path})
+        return self._send_file(name, files[name])
+
+    def _rows(self, files: dict[str, bytes]) -> list[dict]:
+        folders = {name.rpartition("/")[0] for name in files} - {""}
+        return [
+            {
+                "CommittedDate": 1_700_000_000 + number,
+                "IsLFS": name.endswith((".gguf", ".safetensors")),
+                "Name": name.rpartition("/")[2],
+                "Path": name,
+                "Revision": f"{number:040x}",
+                "Sha256": hashlib.sha256(files[name]).hexdigest()
+                if name in files and self.hub.lists_checksums
+                else "",
+                "Size": len(files.get(name, b"")),
+                "Type": "blob" if name in files else "tree",
+            }
+            for number, name in enumerate([*folders, *files])
+        ]
+
+    def _reply(self, status: int, data: dict | None) -> None:
+        code, message = (200, "success") if data else (10010205001, "获取模型信息失败")
+        body = {"Code": code, "Data": data, "Message": message, "Success": bool(data)}
+        self._answer(status, json.dumps(body).encode(), {"Content-Type": "application/json"})
 
 
 def _listed(name: str, content: bytes) -> dict:
@@ -149,21 +212,33 @@ def _listed(name: str, content: bytes) -> dict:
 
 
 @contextmanager
-def running_hub(monkeypatch: pytest.MonkeyPatch, home: Path) -> Iterator[Hub]:
-    """Start a hub, and point tightfit at it and at `home` until `monkeypatch` is undone."""
+def _serving(handler: type[_Handler]) -> Iterator[Hub]:
     hub = Hub()
     hub.released.set()
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": hub})
-    ) as server:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("TIGHTFIT_HOME", str(home))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (handler,), {"hub": hub})) as server:
+        hub.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
         finally:
             hub.released.set()
             server.shutdown()
+
+
+@contextmanager
+def running_hub(
+    monkeypatch: pytest.MonkeyPatch, home: Path, *, modelscope: bool = False
+) -> Iterator[Hub]:
+    """Start a hub, and point tightfit at it and at `home` until `monkeypatch` is undone."""
+    with _serving(_ModelScopeHandler if modelscope else _Handler) as hub:
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT" if modelscope else "HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("TIGHTFIT_HOME", str(home))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.delenv("MODELSCOPE_API_TOKEN" if modelscope else "HF_TOKEN", raising=False)
+        monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+        yield hub
+
+
+def modelscope_server() -> AbstractContextManager[Hub]:
+    """Start a ModelScope that nothing points at yet."""
+    return _serving(_ModelScopeHandler)

@@ -25,6 +25,7 @@ from tightfit.home import home
 from tightfit.model.disk import explain_failures, partial_path, size_of
 from tightfit.model.model import Model
 from tightfit.model.progress import Progress
+from tightfit.model.spec import ON_MODELSCOPE
 
 FORMAT_VERSION = 1
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)\b)', re.I)
@@ -57,7 +58,8 @@ class Shelf:
 
     @classmethod
     def of_repo(cls, repo: str) -> "Shelf":
-        return cls(repo.lower().replace("/", "--"))  # the hub ignores case and forbids "--"
+        # The hubs ignore case, and no address has "--".
+        return cls(repo.lower().replace("://", "--").replace("/", "--"))
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Shelf":
@@ -149,7 +151,7 @@ class Shelf:
 def stored_models(say: Callable[[str], None]) -> Iterator[tuple[Model, tuple[str, ...]]]:
     """Yield each whole model with the names that would fetch it. `say` is told of the others."""
     for record in sorted((home() / "models").glob("*/record.json")):
-        shelf, repo = Shelf(record.parent.name), record.parent.name.replace("--", "/")
+        shelf, repo = Shelf(record.parent.name), _address(record.parent.name)
         try:
             entries = shelf.entries()
             for entry in dict.fromkeys(entries.values()):
@@ -167,6 +169,11 @@ def safe_name(name: str) -> str:
 
 def fingerprint(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+
+
+def _address(shelf: str) -> str:
+    *hub, owner, name = ["", *shelf.split("--")]
+    return f"{ON_MODELSCOPE * (hub[-1:] == ['ms'])}{owner}/{name}".lstrip("/")
 
 
 def _places(entries: Iterable[Entry]) -> set[str]:

@@ -4,8 +4,9 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import httpx2
 
@@ -19,11 +20,20 @@ OFFICIAL = {
     "TIGHTFIT_WHEEL_INDEX": "https://xorbitsai.github.io/xllamacpp/whl",
     "TIGHTFIT_PYPI_INDEX": "https://pypi.org/simple",
     "HF_ENDPOINT": "https://huggingface.co",
+    "MODELSCOPE_ENDPOINT": "https://modelscope.cn",
 }
 _LARGEST_PAGE = 16 * MiB
 
 
-class NotFound(TightfitError):
+class Declined(TightfitError):
+    """The site answered with a status that puts the fault on the request."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotFound(Declined):
     """The site answered, and has no such page."""
 
 
@@ -41,11 +51,21 @@ class Site:
 
     @property
     def url(self) -> str:
-        return os.environ.get(self.variable, "").rstrip("/") or OFFICIAL[self.variable]
+        url = os.environ.get(self.variable, "").strip().rstrip("/") or OFFICIAL[self.variable]
+        return url if "://" in url else f"https://{url}"
+
+    @property
+    def shown(self) -> str:
+        return _shown(self.url)
 
     @property
     def is_official(self) -> bool:
         return self.url == OFFICIAL[self.variable]
+
+    def is_under(self, *domains: str) -> bool:
+        with suppress(ValueError):
+            return f".{urlsplit(self.url).hostname}".endswith(tuple(f".{d}" for d in domains))
+        return False
 
     def read(self, url: str, headers: Mapping[str, str] | None = None) -> tuple[str, str]:
         """A page's text, and its address after any redirects."""
@@ -86,18 +106,19 @@ class Site:
         if status == 429 or (status == 403 and limited):
             token_helps = self == GITHUB_API and self.is_official and not has_token
             cure = "set GITHUB_TOKEN to a token, which needs no scopes" if token_helps else mirror
-            return TightfitError(
-                f"{answer} You have reached its rate limit. Try again {_when(headers)}, or {cure}."
+            return Declined(
+                status,
+                f"{answer} You have reached its rate limit. Try again {_when(headers)}, or {cure}.",
             )
-        if status == 401 and has_token and self.is_official:
-            return TightfitError(f"{answer} Renew or unset GITHUB_TOKEN and GH_TOKEN.")
+        if status == 401 and has_token and self == GITHUB_API and self.is_official:
+            return Declined(status, f"{answer} Renew or unset GITHUB_TOKEN and GH_TOKEN.")
         if status >= 500:
             return Unreachable(answer, f"Try again later, or {mirror}.")
         advice = f"Try again later, or {mirror}" if self.is_official else f"Check {self.variable}"
-        return (NotFound if status == 404 else TightfitError)(f"{answer} {advice}.")
+        return (NotFound if status == 404 else Declined)(status, f"{answer} {advice}.")
 
 
-GITHUB_API, GITHUB, WHEEL_INDEX, PYPI_INDEX, HUGGING_FACE = map(Site, OFFICIAL)
+GITHUB_API, GITHUB, WHEEL_INDEX, PYPI_INDEX, HUGGING_FACE, MODELSCOPE = map(Site, OFFICIAL)
 
 
 def _client() -> httpx2.Client:

@@ -1,1 +1,1 @@
-"""Models from Hugging Face. Import these modules only where used: they cost memory."""
+"""Models from a hub. Import these modules only where used: they cost memory."""

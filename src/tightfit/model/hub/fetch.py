@@ -10,7 +10,7 @@ from tightfit.model.conversion import is_weights, not_converted
 from tightfit.model.disk import require_space, sha256_of
 from tightfit.model.download import bytes_to_fetch
 from tightfit.model.hub.peek import peek_header, peek_whole
-from tightfit.model.hub.repository import RemoteFile, Repository
+from tightfit.model.hub.repository import RemoteFile, Repository, open_repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
 from tightfit.model.model import File, Model, load_model
 from tightfit.model.progress import Progress
@@ -22,7 +22,7 @@ Targets = dict[Path, RemoteFile]
 
 def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
     """Download whatever the shelf lacks of the newest revision."""
-    repository = Repository(spec.repo)
+    repository = open_repository(spec)
     offer = _offer(repository)
     if not offer.models:
         check_repository(repository, spec.quant)
@@ -41,7 +41,7 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
         stored = []
         for path, file in targets.items():
             repository.download(file).save(path, progress)
-            sha256 = file.checksum if file.in_lfs else sha256_of(path, progress)
+            sha256 = sha256_of(path, progress) if file.is_git_blob else file.checksum
             stored.append(shelf.describe(path, sha256))
         drafts = stored.pop() if draft else None
         vision = stored.pop() if projector else None
@@ -52,7 +52,7 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
 
 
 def preview(spec: HubSpec, shelf: Shelf, progress: Progress) -> Model:
-    repository = Repository(spec.repo)
+    repository = open_repository(spec)
     offer = _offer(repository)
     if not offer.models:
         check_repository(repository, spec.quant)

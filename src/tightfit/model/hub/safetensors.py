@@ -31,7 +31,7 @@ def fetch_and_convert(repository: Repository, shelf: Shelf, progress: Progress) 
 
     files = [repository.files[name] for name in sorted(source_files(repository.files))]
     content = [(file.name, file.checksum) for file in files]
-    job = conversion.Conversion(shelf, repository.name.partition("/")[2], content)
+    job = conversion.Conversion(shelf, repository.name.rpartition("/")[2], content)
     sources = shelf.place("sources", content)
     targets = {file: sources.joinpath(*map(safe_name, file.name.split("/"))) for file in files}
     with shelf.writing(progress):
