@@ -1,4 +1,4 @@
-"""Turn what was typed for a setting into its value. None leaves the choice to the planner."""
+"""Turn what was typed for a setting into its value, and back. None is the planner's choice."""
 
 import math
 import re
@@ -51,7 +51,7 @@ def context(text: str) -> int:
     raise BadInput("A context of 0 holds nothing. Write it like 100k, or leave it out.")
 
 
-def flash_attention(text: str) -> str:
+def on_off_auto(text: str) -> str:
     aliases = {"1": "on", "true": "on", "0": "off", "false": "off", "-1": "auto"}
     return one_of("on", "off", "auto")(aliases.get(text.lower(), text))
 
@@ -65,6 +65,10 @@ def shares(text: str) -> tuple[float, ...]:
     if not any(values):
         raise BadInput(f"{text!r} gives no GPU a share. Write it like 3,1.")
     return values
+
+
+def write_shares(values: tuple[float, ...]) -> str:
+    return ",".join(f"{share:g}" for share in values)
 
 
 def overrides(text: str) -> tuple[tuple[str, str], ...]:
@@ -81,6 +85,10 @@ def overrides(text: str) -> tuple[tuple[str, str], ...]:
     return tuple(pairs)
 
 
+def write_overrides(pairs: tuple[tuple[str, str], ...]) -> str:
+    return ",".join(map("=".join, pairs))
+
+
 def file(text: str) -> str:
     if not (path := Path(text).expanduser()).is_file():
         raise BadInput(f"There is no file {text!r}. Check the path.")
@@ -91,3 +99,7 @@ def mebibytes(text: str) -> int | None:
     if text == "-1":
         raise BadInput("An unlimited cache cannot be planned for. Give a size in MiB.")
     return (whole(0, 2**30)(text) or 0) * MiB
+
+
+def write_mebibytes(size: int) -> str:
+    return str(size // MiB)

@@ -1,258 +1,454 @@
-"""The one value that the planner and the engines exchange, and how each part of it is spelled."""
+"""The one value that the planner and the engines exchange, with all that is true of each part."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from operator import not_
 from typing import Any, Literal
 
 from tightfit import parsers
+from tightfit.knob import INDIRECT, Affects, Cost, Group, Knob, Param, Passed
 from tightfit.units import MiB, parse_size, parse_tokens
 
 Family = Literal["llama.cpp", "ninfer"]  # of engines, and of the files that they run
-NINFER_ONLY = ("vision_tokens", "cuda_graphs", "host_embeddings")
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SPEC_TYPES = (
     *("none", "draft-mtp"),
     *("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"),
 )
+_BOTH, _NINFER = ("llama.cpp", "ninfer"), ("ninfer",)
+_INT32 = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Knob:
-    """How a setting is typed. A parser that returns None leaves the choice to the planner."""
-
-    flags: tuple[str, ...]  # llama.cpp's spellings wherever it has the setting
-    help: str
-    parse: Callable[[str], Any] | None  # None for a switch
-    metavar: str = "N"
-    off_flags: tuple[str, ...] = ()
-
-
-def _setting(default: Any, flags: str, help: str, parse: Any = None, metavar: str = "N") -> Any:
+def _knob(default: Any, flags: str, help: str, parse: Any = None, **facts: Any) -> Any:
     on, _, off = flags.partition("/")
-    knob = Knob(tuple(on.split()), help, parse, metavar, tuple(off.split()))
+    knob = Knob(tuple(on.split()), tuple(off.split()), help, parse, **facts)
     return field(default=default, metadata={"knob": knob})
 
 
-_INT32 = 2**31 - 1
+def _layers(default: Any, flags: str, help: str, parse: Any, **facts: Any) -> Any:
+    usual = {"affects": Affects.PLACEMENT | Affects.BUFFERS, "embedded": INDIRECT, "gpu_only": True}
+    usual |= {"group": Group.LAYERS, "cost": Cost.PLACEMENT}
+    return _knob(default, flags, help, parse, **usual | facts)
+
+
+def _cache_type(flags: str, help: str) -> Any:
+    return _knob(
+        "f16",
+        flags,
+        help,
+        parsers.one_of(*KV_TYPES),
+        metavar="TYPE",
+        engines=_BOTH,
+        passed=Passed.ALWAYS,
+        embedded=INDIRECT,
+        affects=Affects.BUFFERS | Affects.QUALITY,  # an Origin holds them apart from the rest
+        group=Group.KV_TYPE,
+        cost=Cost.KV_TYPE,
+    )
+
+
+def _rope(flags: str, help: str, parse: Any, embedded: Param, **facts: Any) -> Any:
+    usual = {"affects": Affects.KV_STATE, "group": Group.STRETCH, "embedded": embedded}
+    return _knob(None, flags, help, parse, **usual | facts)
+
+
+def _sampler(
+    flags: str, help: str, parse: Any, param: str, bit: int | None = None, **facts: Any
+) -> Any:
+    return _knob(None, flags, help, parse, embedded=Param(f"sampling.{param}", bit=bit), **facts)
 
 
 @dataclass(frozen=True)
 class Settings:
     """Sizes are bytes. None leaves a value to the model or the engine."""
 
-    context: int = _setting(
+    context: int = _knob(
         32_768,
         "--context",
         "Tokens that each conversation gets, like 100k.",
         parsers.context,
-        "TOKENS",
+        metavar="TOKENS",
+        engines=_BOTH,
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.BUFFERS | Affects.QUALITY,
     )
-    slots: int = _setting(
+    slots: int = _knob(
         1,
         "-np --parallel",
         "Conversations served at the same time.",
         parsers.whole(1, 256, ("-1",)),
+        engines=_BOTH,
+        passed=Passed.ALWAYS,
+        embedded=Param("n_parallel"),
+        affects=Affects.KV_STATE | Affects.BUFFERS | Affects.QUALITY,
+        cost=Cost.SLOTS,
     )
-    kv_unified: bool = _setting(
+    kv_unified: bool = _knob(
         False,
         "-kvu --kv-unified / -no-kvu --no-kv-unified",
         "Let the slots share one context instead of having one each.",
+        engines=_BOTH,
+        embedded=Param("kv_unified"),
+        affects=Affects.KV_STATE | Affects.BUFFERS | Affects.QUALITY,
     )
-    side_slot: bool = _setting(
+    side_slot: bool = _knob(
         False,  # the planner adds it where it costs little
         "--side-slot / --no-side-slot",
         "A further slot for short requests, so that they do not push a long conversation out.",
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.BUFFERS,
     )
-    gpu_layers: int = _setting(
+    gpu_layers: int = _layers(
         0,
         "-ngl --gpu-layers --n-gpu-layers",
         "Layers on the GPU, from the last.",
         parsers.gpu_layers,
+        passed=Passed.ALWAYS,
     )
-    cpu_moe_layers: int = _setting(
+    cpu_moe_layers: int = _layers(
         0,
         "-ncmoe --n-cpu-moe",
         "Layers whose experts stay in RAM, from the first.",
         parsers.whole(0, 9999),
+        cost=Cost.FFNS,
     )
-    cpu_ffn_layers: int = _setting(
-        0, "-ncffn --n-cpu-ffn", "The same for a dense model's FFNs.", parsers.whole(0, 9999)
+    cpu_ffn_layers: int = _layers(
+        0,
+        "-ncffn --n-cpu-ffn",
+        "The same for a dense model's FFNs.",
+        parsers.whole(0, 9999),
+        cost=Cost.FFNS,
     )
-    tensor_split: tuple[float, ...] = _setting(
-        (), "-ts --tensor-split", "Each GPU's share of the layers.", parsers.shares, "N,N"
+    tensor_split: tuple[float, ...] = _layers(
+        (),
+        "-ts --tensor-split",
+        "Each GPU's share of the layers.",
+        parsers.shares,
+        metavar="N,N",
+        write=parsers.write_shares,
     )
-    tensor_overrides: tuple[tuple[str, str], ...] = _setting(
-        (), "-ot --override-tensor", "Where matching tensors go.", parsers.overrides, "REGEX=BUFFER"
+    tensor_overrides: tuple[tuple[str, str], ...] = _layers(
+        (),
+        "-ot --override-tensor",
+        "Where matching tensors go.",
+        parsers.overrides,
+        metavar="REGEX=BUFFER",
+        write=parsers.write_overrides,
+        repeats=True,
+        passed=Passed.NEVER,
+        gpu_only=False,
     )
-    gpu_expert_cache: int = _setting(
-        0, "--moe-cache-mib", "MiB of VRAM that cache the experts in RAM.", parsers.mebibytes
+    gpu_expert_cache: int = _knob(
+        0,
+        "--moe-cache-mib",
+        "MiB of VRAM that cache the experts in RAM.",
+        parsers.mebibytes,
+        write=parsers.write_mebibytes,
+        embedded=Param("moe_cache_size"),
+        gpu_only=True,
+        affects=Affects.PLACEMENT | Affects.BUFFERS,
+        cost=Cost.PLACEMENT,
     )
-    gpu_cache_cpu_share: float = _setting(
+    gpu_cache_cpu_share: float = _knob(
         0.0,
         "--moe-cache-cpu-share",
         "The share of that cache's misses that the CPU computes, from 0 to 1.",
         parsers.real(0, 1),
-        "SHARE",
+        metavar="SHARE",
+        gpu_only=True,
     )
-    op_offload: bool = _setting(
-        True, "--op-offload / --no-op-offload", "Copy weights from RAM to the GPU for prompts."
+    op_offload: bool = _knob(
+        True,
+        "--op-offload / --no-op-offload",
+        "Copy weights from RAM to the GPU for prompts.",
+        embedded=INDIRECT,
+        gpu_only=True,
+        affects=Affects.PLACEMENT | Affects.BUFFERS | Affects.TURN,
+        cost=Cost.COMPUTE,
     )
-    kv_k: str = _setting(
-        "f16",
-        "-ctk --cache-type-k",
-        "Type of the KV cache's keys.",
-        parsers.one_of(*KV_TYPES),
-        "TYPE",
+    kv_k: str = _cache_type("-ctk --cache-type-k", "Type of the KV cache's keys.")
+    kv_v: str = _cache_type("-ctv --cache-type-v", "Type of the KV cache's values.")
+    flash_attention: str = _knob(
+        "auto",
+        "-fa --flash-attn",
+        "Flash attention.",
+        parsers.on_off_auto,
+        metavar="on|off|auto",
+        embedded=Param("flash_attn_type", {"auto": -1, "off": 0, "on": 1}.get),
+        affects=Affects.KV_STATE | Affects.BUFFERS,
+        cost=Cost.COMPUTE,
     )
-    kv_v: str = _setting(
-        "f16",
-        "-ctv --cache-type-v",
-        "Type of the KV cache's values.",
-        parsers.one_of(*KV_TYPES),
-        "TYPE",
+    threads: int = _knob(
+        1,
+        "-t --threads",
+        "CPU threads.",
+        parsers.whole(1, 512, ("-1", "0")),
+        passed=Passed.ALWAYS,
+        embedded=Param("cpuparams.n_threads"),
+        group=Group.THREADS,
     )
-    flash_attention: str = _setting(
-        "auto", "-fa --flash-attn", "Flash attention.", parsers.flash_attention, "on|off|auto"
+    batch_threads: int | None = _knob(
+        None,
+        "-tb --threads-batch",
+        "CPU threads for prompts.",
+        parsers.whole(1, 512, ("-1", "0")),
+        embedded=Param("cpuparams_batch.n_threads"),
+        group=Group.THREADS,
     )
-    threads: int = _setting(1, "-t --threads", "CPU threads.", parsers.whole(1, 512, ("-1", "0")))
-    batch_threads: int | None = _setting(
-        None, "-tb --threads-batch", "CPU threads for prompts.", parsers.whole(1, 512, ("-1", "0"))
-    )
-    batch: int = _setting(
+    batch: int = _knob(
         2048,
         "-b --batch-size",
         "Prompt tokens handed to the engine at once.",
         parsers.whole(1, 2**20),
+        passed=Passed.ALWAYS,
+        embedded=Param("n_batch"),
+        affects=Affects.BUFFERS | Affects.TURN,
+        group=Group.BATCH,
     )
-    ubatch: int = _setting(
-        512, "-ub --ubatch-size", "Prompt tokens computed at once.", parsers.whole(1, 2**20)
+    ubatch: int = _knob(
+        512,
+        "-ub --ubatch-size",
+        "Prompt tokens computed at once.",
+        parsers.whole(1, 2**20),
+        engines=_BOTH,
+        passed=Passed.ALWAYS,
+        embedded=Param("n_ubatch"),
+        affects=Affects.BUFFERS | Affects.SPEED | Affects.TURN,
+        group=Group.BATCH,
+        cost=Cost.COMPUTE,
     )
-    repack: bool = _setting(
-        True, "--repack / -nr --no-repack", "Rearrange resident weights for faster CPU kernels."
+    repack: bool = _knob(
+        True,
+        "--repack / -nr --no-repack",
+        "Rearrange resident weights for faster CPU kernels.",
+        embedded=Param("no_extra_bufts", not_),
+        cost=Cost.RAM,
     )
-    kernels: bool = _setting(
+    kernels: bool = _knob(
         False,  # as on an engine alone; the planner turns them on
         "--kernels / --no-kernels",
         "tightfit's CPU operators, on by default; or the engine's own arithmetic, to the bit.",
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
     )
-    expert_cache: int = _setting(
-        0, "--expert-cache", "Force the pager on, with this much RAM.", parse_size, "SIZE"
+    expert_cache: int = _knob(
+        0,
+        "--expert-cache",
+        "Force the pager on, with this much RAM.",
+        parse_size,
+        metavar="SIZE",
+        write=lambda size: f"{size // MiB}M",
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
+        cost=Cost.RAM,
     )
-    pager_readers: int = _setting(
-        8, "--pager-readers", "Experts that the pager reads at once.", parsers.whole(1, 64)
+    pager_readers: int = _knob(
+        8,
+        "--pager-readers",
+        "Experts that the pager reads at once.",
+        parsers.whole(1, 64),
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
     )
-    prompt_cache: int = _setting(
+    prompt_cache: int = _knob(
         0,
         "-cram --cache-ram",
         "MiB of RAM for conversations that left their slot.",
         parsers.mebibytes,
+        write=parsers.write_mebibytes,
+        passed=Passed.IF_KNOWN,
+        embedded=Param("cache_ram_mib", lambda size: size // MiB),
+        group=Group.RAM_CACHES,
+        cost=Cost.RAM,
     )
-    checkpoints: int = _setting(
+    checkpoints: int = _knob(
         3,
         "-ctxcp --ctx-checkpoints",
         "Points per slot that a hybrid or sliding-window model can go back to.",
         parsers.whole(0, 1024),
+        passed=Passed.IF_KNOWN,
+        embedded=Param("n_ctx_checkpoints"),
+        group=Group.RAM_CACHES,
+        cost=Cost.RAM,
     )
-    pipeline: bool = True  # several GPUs that hold the whole model overlap a prompt's batches
-    mmap: bool = False
-    vision: bool = False
-    vision_on_gpu: bool = _setting(
-        True, "--mmproj-offload / --no-mmproj-offload", "Run the vision projector on the GPU."
+    pipeline: bool = _knob(
+        True,
+        "",
+        "Several GPUs that hold the whole model overlap a prompt's batches.",
+        affects=Affects.BUFFERS,
     )
-    spec_type: str = _setting(
-        "none", "--spec-type", "Speculative decoding.", parsers.one_of(*SPEC_TYPES), "TYPE"
+    mmap: bool = _knob(False, "", "Map the model's file instead of reading it.")
+    vision: bool = _knob(
+        False, "", "Load the vision weights.", affects=Affects.QUALITY, group=Group.VISION
     )
-    draft_tokens: int = _setting(
-        0, "--spec-draft-n-max", "Tokens that MTP drafts at a time.", parsers.whole(0, 64)
+    vision_on_gpu: bool = _knob(
+        True,
+        "--mmproj-offload / --no-mmproj-offload",
+        "Run the vision projector on the GPU.",
+        embedded=INDIRECT,
+        gpu_only=True,
+        affects=Affects.SPEED,
+        cost=Cost.COMPUTE,
     )
-    vision_tokens: int | None = _setting(
+    spec_type: str = _knob(
+        "none",
+        "--spec-type",
+        "Speculative decoding.",
+        parsers.one_of(*SPEC_TYPES),
+        metavar="TYPE",
+        engines=_BOTH,
+        embedded=INDIRECT,
+        affects=Affects.BUFFERS | Affects.SPEED | Affects.TURN,
+        group=Group.DRAFTS,
+        cost=Cost.DRAFTS,
+    )
+    draft_tokens: int = _knob(
+        0,
+        "--spec-draft-n-max",
+        "Tokens that MTP drafts at a time.",
+        parsers.whole(0, 64),
+        engines=_BOTH,
+        embedded=Param("speculative.draft.n_max", lambda tokens: tokens or None),
+        affects=Affects.BUFFERS | Affects.SPEED | Affects.TURN,
+        group=Group.DRAFTS,
+        cost=Cost.DRAFTS,
+    )
+    vision_tokens: int | None = _knob(
         None,
         "--vision-tokens",
         "NInfer: the most tokens of pictures in a prompt; 0 turns vision off.",
         parsers.whole(0, 32_768),
+        engines=_NINFER,
+        affects=Affects.QUALITY,
+        group=Group.VISION,
+        cost=Cost.PICTURES,
     )
-    cuda_graphs: bool = _setting(
+    cuda_graphs: bool = _knob(
         True,
         "--cuda-graphs / --no-cuda-graph --no-cuda-graphs",
         "NInfer: decode with CUDA graphs.",
+        engines=_NINFER,
+        affects=Affects.SPEED,
+        cost=Cost.EXTRAS,
     )
-    host_embeddings: bool = _setting(
+    host_embeddings: bool = _knob(
         False,
         "--embedding-host --host-embeddings / --no-host-embeddings",
         "NInfer: keep the token embeddings in RAM.",
+        engines=_NINFER,
+        affects=Affects.SPEED,
+        cost=Cost.EXTRAS,
     )
 
-    rope_scaling: str | None = _setting(
-        None, "--rope-scaling", "Rope scaling.", parsers.one_of("none", "linear", "yarn"), "METHOD"
+    rope_scaling: str | None = _rope(
+        "--rope-scaling",
+        "Rope scaling.",
+        parsers.one_of("none", "linear", "yarn"),
+        Param("rope_scaling_type", {"none": 0, "linear": 1, "yarn": 2}.get),
+        metavar="METHOD",
     )
-    rope_scale: float | None = _setting(
-        None, "--rope-scale", "Stretch the context by this factor.", parsers.real(0.001, 1000)
+    rope_scale: float | None = _rope(
+        "--rope-scale",
+        "Stretch the context by this factor.",
+        parsers.real(0.001, 1000),
+        Param("rope_freq_scale", lambda scale: 1 / scale),
     )
-    rope_freq_base: float | None = _setting(
-        None, "--rope-freq-base", "Rope base frequency.", parsers.real(0)
+    rope_freq_base: float | None = _rope(
+        "--rope-freq-base",
+        "Rope base frequency.",
+        parsers.real(0),
+        Param("rope_freq_base"),
+        group=None,
     )
-    rope_freq_scale: float | None = _setting(
-        None, "--rope-freq-scale", "The inverse of --rope-scale.", parsers.real(0.001, 1000)
+    rope_freq_scale: float | None = _rope(
+        "--rope-freq-scale",
+        "The inverse of --rope-scale.",
+        parsers.real(0.001, 1000),
+        Param("rope_freq_scale"),
     )
-    yarn_orig_ctx: int | None = _setting(
-        None, "--yarn-orig-ctx", "YaRN: the model's original context.", parse_tokens
+    yarn_orig_ctx: int | None = _rope(
+        "--yarn-orig-ctx",
+        "YaRN: the model's original context.",
+        parse_tokens,
+        Param("yarn_orig_ctx"),
     )
-    yarn_ext_factor: float | None = _setting(
-        None, "--yarn-ext-factor", "YaRN: extrapolation mix.", parsers.real()
+    yarn_ext_factor: float | None = _rope(
+        "--yarn-ext-factor", "YaRN: extrapolation mix.", parsers.real(), Param("yarn_ext_factor")
     )
-    yarn_attn_factor: float | None = _setting(
-        None, "--yarn-attn-factor", "YaRN: attention magnitude.", parsers.real()
+    yarn_attn_factor: float | None = _rope(
+        "--yarn-attn-factor",
+        "YaRN: attention magnitude.",
+        parsers.real(),
+        Param("yarn_attn_factor"),
     )
-    yarn_beta_fast: float | None = _setting(
-        None, "--yarn-beta-fast", "YaRN: low correction.", parsers.real()
+    yarn_beta_fast: float | None = _rope(
+        "--yarn-beta-fast", "YaRN: low correction.", parsers.real(), Param("yarn_beta_fast")
     )
-    yarn_beta_slow: float | None = _setting(
-        None, "--yarn-beta-slow", "YaRN: high correction.", parsers.real()
+    yarn_beta_slow: float | None = _rope(
+        "--yarn-beta-slow", "YaRN: high correction.", parsers.real(), Param("yarn_beta_slow")
     )
 
-    chat_template: str | None = _setting(
+    chat_template: str | None = _knob(
         None,
         "--chat-template-file",
         "A Jinja template to use instead of the model's.",
         parsers.file,
-        "FILE",
+        metavar="FILE",
+        is_file=True,
+        embedded=INDIRECT,
     )
-    pooling: str | None = _setting(
+    pooling: str | None = _knob(
         None,
         "--pooling",
         "Embed with this pooling, or rerank. Default: what the model's file says.",
         parsers.one_of("mean", "cls", "last", "rank"),
-        "mean|cls|last|rank",
+        metavar="mean|cls|last|rank",
+        embedded=INDIRECT,
     )
-    max_tokens: int | None = _setting(
+    max_tokens: int | None = _knob(
         None,
         "-n --predict --n-predict",
         "Most tokens in an answer.",
         parsers.whole(0, _INT32, ("-1",)),
+        engines=_BOTH,
+        embedded=Param("n_predict"),
     )
-    seed: int | None = _setting(
-        None, "-s --seed", "Random seed.", parsers.whole(0, 2**32 - 2, ("-1",))
+    seed: int | None = _sampler(
+        "-s --seed", "Random seed.", parsers.whole(0, 2**32 - 2, ("-1",)), "seed", engines=_BOTH
     )
-    temperature: float | None = _setting(
-        None, "--temp --temperature", "Temperature.", parsers.real(0)
+    temperature: float | None = _sampler(
+        "--temp --temperature", "Temperature.", parsers.real(0), "temp", 6, engines=_BOTH
     )
-    top_k: int | None = _setting(None, "--top-k", "Top-k sampling.", parsers.whole(-1, _INT32))
-    top_p: float | None = _setting(None, "--top-p", "Top-p sampling.", parsers.real(0, 1))
-    min_p: float | None = _setting(None, "--min-p", "Min-p sampling.", parsers.real(0, 1))
-    typical_p: float | None = _setting(
-        None, "--typical --typical-p", "Typical sampling.", parsers.real(0, 1)
+    top_k: int | None = _sampler(
+        "--top-k", "Top-k sampling.", parsers.whole(-1, _INT32), "top_k", 1, engines=_BOTH
     )
-    repeat_last_n: int | None = _setting(
-        None, "--repeat-last-n", "Tokens that the penalties look back.", parsers.whole(0, _INT32)
+    top_p: float | None = _sampler(
+        "--top-p", "Top-p sampling.", parsers.real(0, 1), "top_p", 2, engines=_BOTH
     )
-    repeat_penalty: float | None = _setting(
-        None, "--repeat-penalty", "Repetition penalty.", parsers.real(0.001)
+    min_p: float | None = _sampler(
+        "--min-p", "Min-p sampling.", parsers.real(0, 1), "min_p", 3, engines=_BOTH
     )
-    presence_penalty: float | None = _setting(
-        None, "--presence-penalty", "Presence penalty.", parsers.real()
+    typical_p: float | None = _sampler(
+        "--typical --typical-p", "Typical sampling.", parsers.real(0, 1), "typ_p"
     )
-    frequency_penalty: float | None = _setting(
-        None, "--frequency-penalty", "Frequency penalty.", parsers.real()
+    repeat_last_n: int | None = _sampler(
+        "--repeat-last-n",
+        "Tokens that the penalties look back.",
+        parsers.whole(0, _INT32),
+        "penalty_last_n",
+        7,
+    )
+    repeat_penalty: float | None = _sampler(
+        "--repeat-penalty", "Repetition penalty.", parsers.real(0.001), "penalty_repeat", 8
+    )
+    presence_penalty: float | None = _sampler(
+        "--presence-penalty", "Presence penalty.", parsers.real(), "penalty_present", engines=_BOTH
+    )
+    frequency_penalty: float | None = _sampler(
+        "--frequency-penalty", "Frequency penalty.", parsers.real(), "penalty_freq", engines=_BOTH
     )
 
     @property
@@ -280,32 +476,47 @@ class Settings:
     def frequency_scale(self) -> float | None:
         return 1 / self.rope_scale if self.rope_scale else self.rope_freq_scale
 
+    def changed(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of the named values that are not at their defaults."""
+        values = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in values.items() if value != getattr(Settings, name)}
 
-KNOBS: Mapping[str, Knob] = {
-    setting.name: setting.metadata["knob"] for setting in fields(Settings) if setting.metadata
-}
+
+_EVERY_KNOB: Mapping[str, Knob] = {each.name: each.metadata["knob"] for each in fields(Settings)}
+KNOBS = {name: knob for name, knob in _EVERY_KNOB.items() if knob.flags}  # those that users type
+
+
+def affecting(what: Affects) -> tuple[str, ...]:
+    return tuple(name for name, knob in _EVERY_KNOB.items() if knob.affects & what)
+
+
+def members(group: Group) -> tuple[str, ...]:
+    return tuple(name for name, knob in _EVERY_KNOB.items() if knob.group is group)
+
+
+def with_groups(names: Collection[str], *groups: Group) -> set[str]:
+    """Add the rest of each of these groups that `names` has a member of."""
+    return {*names}.union(*(each for each in map(members, groups) if {*each} & {*names}))
+
+
+def costing(cost: Cost) -> tuple[str, ...]:
+    return tuple(name for name, knob in KNOBS.items() if knob.cost is cost)
 
 
 def spell(name: str, value: Any) -> str:
-    """A value as its knob's parser, and llama.cpp, read it."""
-    if KNOBS[name].parse is parsers.mebibytes:
-        return str(value // MiB)
-    if name == "tensor_overrides":
-        return ",".join(map("=".join, value))
-    if isinstance(value, tuple):
-        return ",".join(f"{share:g}" for share in value)
-    return str(value)
+    """Write a value as its knob's parser, and llama.cpp, read it."""
+    return KNOBS[name].write(value)
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
-    """For messages. Settings without a flag are left out."""
+    """Write settings as flags, for a message. Those without a flag are left out."""
     words = []
     for name, value in values.items():
         if not (knob := KNOBS.get(name)):
             continue
         if isinstance(value, bool):
-            words.append((knob.flags if value else knob.off_flags)[-1])
-        elif name in ("expert_cache", "tensor_overrides", "tensor_split"):
+            words.append(knob.switch(value))
+        elif name == "expert_cache" or value in (None, ()):  # which have no spelling for "off"
             words.append(f"no {knob.flags[-1]}")
         else:
             words.append(f"{knob.flags[-1]} {spell(name, value)}")

@@ -11,6 +11,7 @@ import click
 from tightfit.cli.lineup import Entry
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
+from tightfit.settings import KNOBS
 from tightfit.text import read_text
 
 FORMAT = 1
@@ -19,7 +20,13 @@ _FOR_THE_SERVER = (
     *("host", "port", "api_key", "allow_anyone", "origins"),
     *("folder", "quota", "no_conversations"),
 )
-_PATHS = ("model", "mmproj", "chat_template", "folder", "engine")
+_PATHS = (
+    "model",
+    "mmproj",
+    "folder",
+    "engine",
+    *(name for name, knob in KNOBS.items() if knob.is_file),
+)
 _EXAMPLE = "Add a table like [models.NAME], with a line like model = 'file.gguf'."
 
 

@@ -150,7 +150,7 @@ def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
     values = typed | {name: value for name, value in imported.items() if typed[name] is None}
     return values | {
         "no_mmproj": no_vision,
-        "tensor_overrides": (goal.pinned.get("tensor_overrides", ()),),
+        **{name: (goal.pinned.get(name, ()),) for name, knob in KNOBS.items() if knob.repeats},
         "rpc": typed["rpc"] or ((parse_workers(better.rpc),) if better.rpc else ()),
     }
 

@@ -10,17 +10,18 @@ from tightfit.cli.options import Request
 from tightfit.cli.starting import can_ask, listener_for, offer_better_engine
 from tightfit.conversations.store import Store
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
+from tightfit.knob import Group
 from tightfit.model.model import Model, role_of
 from tightfit.model.store import stored_models
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import SharedMemory
 from tightfit.server.runner import Offer
-from tightfit.settings import Goal
+from tightfit.settings import Goal, members
 
 Values = Mapping[str, Any]  # of `serve`'s options, by their names
 Say = Callable[[str], None]
 # Beside chat models, the other common flags are not meant for an embedding model.
-_FOR_EVERY_MODEL = ("threads", "batch_threads", "engine", "ram", "verbose")
+_FOR_EVERY_MODEL = (*members(Group.THREADS), "engine", "ram", "verbose")
 _FOR_ONE_MODEL = {"alias": "--alias", "mmproj": "--mmproj"}
 
 

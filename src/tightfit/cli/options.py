@@ -105,8 +105,8 @@ def shared_options() -> Iterator[click.Option]:
     yield _option("cpu_moe", "-cmoe --cpu-moe", "Keep all experts in RAM.", is_flag=True)
     for name, knob in KNOBS.items():
         if knob.parse:
-            parsed, repeats = Parsed(knob.parse, knob.metavar), name == "tensor_overrides"
-            yield _option(name, " ".join(knob.flags), knob.help, type=parsed, multiple=repeats)
+            parsed, flags = Parsed(knob.parse, knob.metavar), " ".join(knob.flags)
+            yield _option(name, flags, knob.help, type=parsed, multiple=knob.repeats)
         else:
             pairs = [*knob.flags, *(f" /{flag}" for flag in knob.off_flags)]
             yield click.Option([name, *pairs], help=knob.help, is_flag=True, default=None)
@@ -130,7 +130,7 @@ class Request:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Request":
-        values = values | {"tensor_overrides": sum(values["tensor_overrides"], ()) or None}
+        values = values | {n: sum(values[n], ()) or None for n, k in KNOBS.items() if k.repeats}
         pinned = {name: values[name] for name in KNOBS if values[name] is not None}
         if values["cpu_moe"]:
             pinned["cpu_moe_layers"] = ALL_LAYERS

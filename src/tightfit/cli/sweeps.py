@@ -11,7 +11,12 @@ from tightfit.measure.sweep import combinations, sweep_of
 from tightfit.settings import KNOBS
 
 # Their values have commas of their own, or are not the engine's business.
-_SINGLE = ("tensor_overrides", "chat_template", "rpc", "port", "mix")
+_SINGLE = (
+    "rpc",
+    "port",
+    "mix",
+    *(name for name, knob in KNOBS.items() if knob.repeats or knob.is_file),
+)
 _NOT_TAKEN = ("max_tokens", "host", "port")
 _SWITCHES = [name for name, knob in KNOBS.items() if not knob.parse]
 

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tightfit.knob import Affects
 from tightfit.model.disk import sampled_digest
 from tightfit.model.model import Model
-from tightfit.settings import Settings
+from tightfit.settings import Settings, affecting
 
-_SHAPING = (
+# What the digest of the first release holds, in its order. Other knobs count only where they are
+# set, so that a new one leaves the saved states as they are.
+_FORMAT_1 = (
     *("slots", "kv_unified", "flash_attention"),
     *("rope_scaling", "rope_freq_base", "frequency_scale", "yarn_orig_ctx"),
     *("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
 )
+_IN_FREQUENCY_SCALE = ("rope_scale", "rope_freq_scale")
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,17 @@ def origin_of(
 ) -> Origin:
     """`version` and `program` are the engine's."""
     projector = model.projector
+    later = {*affecting(Affects.KV_STATE)} - {*_FORMAT_1, *_IN_FREQUENCY_SCALE}
     setup = (
         version,
         program and program.stat().st_mtime_ns,  # a build from a source archive has no version
-        [getattr(settings, name) for name in _SHAPING],
+        [getattr(settings, name) for name in _FORMAT_1],
+        *sorted(settings.changed(later).items()),
     )
-    eyes = _digest(_fingerprint(projector.path)) if projector and settings.vision else None
-    return Origin(_digest(setup), settings.kv_k, settings.kv_v, rotated, eyes)
+    projector_digest = (
+        _digest(_fingerprint(projector.path)) if projector and settings.vision else None
+    )
+    return Origin(_digest(setup), settings.kv_k, settings.kv_v, rotated, projector_digest)
 
 
 def _fingerprint(

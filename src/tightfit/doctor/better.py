@@ -8,7 +8,6 @@ from typing import Any
 
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import Door
-from tightfit.doctor.outcome import PLACEMENT
 from tightfit.doctor.places import is_here
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.invocation import UNKNOWN
@@ -16,29 +15,18 @@ from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.knob import Cost, Group
 from tightfit.model.shape import shape_of
 from tightfit.ninfer import planner as ninfer_planner
 from tightfit.ninfer.model import NinferModel
 from tightfit.plan.planner import make_plan
-from tightfit.settings import Goal
+from tightfit.settings import KNOBS, Goal, costing, with_groups
 
-# Settings that depend on each other go together, whether one is typed or all are in the way.
-_TOGETHER = (
-    ("context", "total_context"),
-    ("kv_k", "kv_v"),
-    ("spec_type", "draft_tokens"),
-    ("rope_scale", "rope_freq_scale"),
-)
-_GIVEN_UP_IN_TURN: tuple[tuple[str, ...], ...] = (
-    (*PLACEMENT, "gpu_expert_cache"),
-    ("prompt_cache", "checkpoints", "repack"),
-    ("ubatch", "op_offload", "vision_on_gpu", "flash_attention"),
-    ("spec_type", "draft_tokens"),
-    ("kv_k", "kv_v"),
-)
-_GIVEN_UP_FOR_NINFER = (
-    *(("ubatch",), ("cuda_graphs", "host_embeddings"), ("vision_tokens",)),
-    *(("spec_type", "draft_tokens"), ("kv_k", "kv_v")),
+# Two ways to say one thing.
+_ALTERNATIVES = ({"context", "total_context"}, {"rope_scale", "rope_freq_scale"})
+# The slots stay, since clients count on them.
+_GIVEN_UP_IN_TURN = tuple(
+    tuple(with_groups(costing(cost), Group.LAYERS)) for cost in Cost if cost is not Cost.SLOTS
 )
 _EMBEDDING = ("--embeddings", "--reranking")  # which the model's file tells
 _DONE_ANYWAY = ("--jinja", "--fit", "--load-mode", "--no-mmproj", "--api-key-file")
@@ -85,8 +73,9 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         door = replace(door, host=None) if "--host" in finding.harmful else door
     if projector and not is_here(projector) and case.model:
         projector = None
-    if "chat_template" in pins and not is_here(pins["chat_template"]) and case.model:
-        leave_out("chat_template", "The file is not here.")
+    for name in [name for name in pins if name in KNOBS and KNOBS[name].is_file]:
+        if case.model and not is_here(pins[name]):
+            leave_out(name, "The file is not here.")
     rig = case.outcome.rig
     if pins.get("spec_type") == "draft-mtp" and rig and not rig.shape.draft_layers:
         leave_out("spec_type", "tightfit takes a draft file only from beside the model.")
@@ -122,8 +111,8 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
 
 def _overridden(typed: Goal) -> Iterator[str]:
     names = {*typed.pinned, *(() if typed.total_context is None else ("total_context",))}
-    yield from names
-    yield from (name for group in _TOGETHER if names & set(group) for name in group)
+    yield from with_groups(names, Group.KV_TYPE, Group.DRAFTS)
+    yield from (name for pair in _ALTERNATIVES if names & pair for name in pair)
 
 
 def _goal(pins: Mapping[str, Any], typed: Goal) -> Goal:
@@ -145,9 +134,10 @@ def _in_the_way(
     """The fewest groups without which a plan fits. If none does, the planner is left to say so."""
     if case.model is None or "--rpc" in case.launch.others:
         return ()
-    model, groups = case.model, _GIVEN_UP_IN_TURN
+    model = case.model
+    groups = [names for names in _GIVEN_UP_IN_TURN if case.launch.pins.keys() & set(names)]
     if isinstance(model, NinferModel):
-        plan, groups = partial(ninfer_planner.make_plan, model), _GIVEN_UP_FOR_NINFER
+        plan = partial(ninfer_planner.make_plan, model)
     else:
         plan = partial(make_plan, shape_of(model), engine=site.engine)
     several = (sum(groups[:count], ()) for count in range(2, len(groups) + 1))

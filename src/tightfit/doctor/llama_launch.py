@@ -19,7 +19,7 @@ from tightfit.settings import KNOBS, SPEC_TYPES
 from tightfit.units import parse_tokens
 
 _SECRET = ("--api-key", "--hf-token", "--connect-code")
-_PATHS = ("--model", "--mmproj", "--model-draft", "--chat-template-file")
+_PATHS = ("--model", "--mmproj", "--model-draft")
 # Valid for llama.cpp, where our own parsers have no use for them.
 _AS_IF_UNSET = {("max_tokens", "-2"), ("repeat_last_n", "-1"), ("seed", "4294967295")}
 _BACKTRACKS = re.compile(r"[*+}]\)+[*+{]|(?:\.[*+].{0,9}){5}")
@@ -35,7 +35,8 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
     for name, argument in arguments.items():
         findings += _refusals(argument, dialect)
         flag, value = argument.flag, argument.value
-        value = resolve(value, invocation, folder) if name in _PATHS else value
+        if name in _PATHS or (flag.setting and KNOBS[flag.setting].is_file):
+            value = resolve(value, invocation, folder)
         setting = "total_context" if name == "--ctx-size" else flag.setting
         if name == "--cpu-moe":
             setting, value = "cpu_moe_layers", str(ALL_LAYERS)
@@ -103,7 +104,7 @@ def _parser(setting: str) -> Callable[[str], Any]:
             raise BadInput(_FROM_TOO_MUCH)
         if setting == "spec_type":  # of several, MTP is the one that takes memory
             return parse("draft-mtp" if "draft-mtp" in value else value.split(",")[-1])
-        return value if setting == "chat_template" else parse(value)
+        return value if setting in KNOBS and KNOBS[setting].is_file else parse(value)
 
     return lenient
 

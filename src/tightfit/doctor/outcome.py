@@ -6,6 +6,7 @@ from typing import Any
 from tightfit.doctor.launch import Launch
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
+from tightfit.knob import Group
 from tightfit.machine.machine import Gpu
 from tightfit.model.model import Model
 from tightfit.model.shape import Shape, shape_of
@@ -18,10 +19,10 @@ from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig
 from tightfit.plan.search import last_true
 from tightfit.plan.vram import fill_gpus
-from tightfit.settings import Settings
+from tightfit.settings import Settings, members
 from tightfit.units import GiB, MiB, round_up
 
-PLACEMENT = ("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_overrides", "tensor_split")
+PLACEMENT = members(Group.LAYERS)
 _AUTO_SLOTS, _DRAFT_TOKENS = 4, 3
 _DEFAULTS: dict[str, Any] = {"prompt_cache": 8 * GiB, "checkpoints": 32}
 _FIT_MARGIN_MIB, _FIT_CONTEXT = 1024, 4096

@@ -18,7 +18,7 @@ def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
         if name == "vision":
             words += ["--no-mmproj"] * (not value and not better.projector)
         elif isinstance(value, bool):
-            words.append((KNOBS[name].flags if value else KNOBS[name].off_flags)[-1])
+            words.append(KNOBS[name].switch(value))
         else:
             words += [KNOBS[name].flags[0], spell(name, value)]
     valued["--rpc"] = better.rpc

@@ -17,52 +17,18 @@ from tightfit.model.model import POOLINGS
 from tightfit.model.quants import QUANTS
 from tightfit.native.library import kernels_obstacle, library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.settings import Family, Settings, spell
+from tightfit.settings import KNOBS, Family, Settings, spell
 from tightfit.text import read_text
-from tightfit.units import MiB
 
-_SAME_MEANING = {
-    "total_context": "n_ctx",
-    "slots": "n_parallel",
-    "kv_unified": "kv_unified",
-    "threads": "cpuparams.n_threads",
-    "batch_threads": "cpuparams_batch.n_threads",
-    "batch": "n_batch",
-    "ubatch": "n_ubatch",
-    "checkpoints": "n_ctx_checkpoints",
-    "gpu_expert_cache": "moe_cache_size",
-    "rope_freq_base": "rope_freq_base",
-    "frequency_scale": "rope_freq_scale",
-    "yarn_orig_ctx": "yarn_orig_ctx",
-    "yarn_ext_factor": "yarn_ext_factor",
-    "yarn_attn_factor": "yarn_attn_factor",
-    "yarn_beta_fast": "yarn_beta_fast",
-    "yarn_beta_slow": "yarn_beta_slow",
-    "max_tokens": "n_predict",
-    "seed": "sampling.seed",
-    "temperature": "sampling.temp",
-    "top_k": "sampling.top_k",
-    "top_p": "sampling.top_p",
-    "min_p": "sampling.min_p",
-    "typical_p": "sampling.typ_p",
-    "repeat_last_n": "sampling.penalty_last_n",
-    "repeat_penalty": "sampling.penalty_repeat",
-    "presence_penalty": "sampling.penalty_present",
-    "frequency_penalty": "sampling.penalty_freq",
-}
-# Without its bit, a sampling value in the model's metadata would override the user's.
-_USER_SAMPLING_BITS = {
-    **{"top_k": 1, "top_p": 2, "min_p": 3},
-    **{"temperature": 6, "repeat_last_n": 7, "repeat_penalty": 8},
-}
 NOTHING_TO_ATTACH_TO = "on Windows the embedded engine has nothing to attach to"
 INSTALL_ANOTHER = (
     f"{NOTHING_TO_ATTACH_TO}. `tightfit engine install` fetches a llama-server that has"
 )
+LACKS = frozenset(
+    name for name, knob in KNOBS.items() if "llama.cpp" in knob.engines and not knob.embedded
+)
 _MOST_DEVICES = 128
 _NO_SPLIT = 0
-_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
 
 class EmbeddedDriver:
@@ -88,6 +54,7 @@ class EmbeddedDriver:
             no_pager=hidden or library_obstacle(),
             gpu_expert_cache=True,
             no_kernels=hidden or kernels_obstacle(),
+            lacks=LACKS,
         )
         devices = tuple(Gpu(**device) for device in answer["devices"])
         return Description(f"xllamacpp {answer['version']}", capabilities, devices)
@@ -119,32 +86,21 @@ def engine_params(launch: Launch) -> dict[str, Any]:
     """Values for xllamacpp's CommonParams, by attribute path."""
     settings, gpus = launch.plan.for_the_engine()
     model, has_gpu = launch.model, bool(gpus)
-    overrides = all_overrides(settings, "cpu_moe_layers", "cpu_ffn_layers")
-    params = {target: getattr(settings, name) for name, target in _SAME_MEANING.items()}
-    params |= {
+    params = _direct_params(settings) | {
+        "n_ctx": settings.total_context,
         "model.path": str(model.path),
         "mmproj.path": str(model.projector.path) if model.projector and settings.vision else None,
         "chat_template": settings.chat_template and read_text(Path(settings.chat_template)),
         "cache_type_k": QUANTS[settings.kv_k].number,
         "cache_type_v": QUANTS[settings.kv_v].number,
-        "flash_attn_type": _FLASH_ATTENTION[settings.flash_attention],
-        "rope_scaling_type": _ROPE_SCALING[settings.rope_scaling],
         "embedding": bool(settings.pooling),
         "pooling_type": POOLINGS.get(str(settings.pooling)),
-        "no_extra_bufts": not settings.repack,
         "load_mode": int(settings.mmap),
-        "cache_ram_mib": settings.prompt_cache // MiB,
-        "speculative.draft.n_max": settings.draft_tokens or None,
-        "sampling.user_sampling_config": sum(
-            1 << bit
-            for name, bit in _USER_SAMPLING_BITS.items()
-            if getattr(settings, name) is not None
-        ),
         **_device_params(launch.plan),
         "n_gpu_layers": settings.gpu_layers if has_gpu else 0,
         "no_op_offload": not (has_gpu and settings.op_offload),
         "mmproj_use_gpu": has_gpu and settings.vision_on_gpu,
-        "tensor_buft_overrides": spell("tensor_overrides", overrides) or None,
+        "tensor_buft_overrides": spell("tensor_overrides", all_overrides(settings)) or None,
         "fit_params": launch.projecting,
         "warmup": not settings.paged,  # it would read experts that no prompt asked for
         "endpoint_slots": False,
@@ -155,6 +111,17 @@ def engine_params(launch: Launch) -> dict[str, Any]:
         params["speculative.draft.mparams.path"] = str(model.draft.path)
         params["speculative.draft.n_gpu_layers"] = draft_gpu_layers(launch.plan)
     return {name: value for name, value in params.items() if value is not None}
+
+
+def _direct_params(settings: Settings) -> dict[str, Any]:
+    """Return the values of the knobs that name their own parameter."""
+    params, bits = {}, 0
+    for name, knob in KNOBS.items():
+        param, value = knob.embedded, getattr(settings, name)
+        if param and param.path and value is not None:
+            params[param.path] = param.convert(value)
+            bits |= 0 if param.bit is None else 1 << param.bit
+    return params | {"sampling.user_sampling_config": bits}
 
 
 def _device_params(plan: Plan) -> dict[str, Any]:

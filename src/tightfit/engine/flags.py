@@ -4,23 +4,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tightfit.errors import BadInput
+from tightfit.knob import Passed
 from tightfit.model.model import Model
 from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.layout import FFN_PATTERN, MOE_PATTERN
 from tightfit.plan.plan import Plan
-from tightfit.settings import KNOBS, NINFER_ONLY, Settings, spell
+from tightfit.settings import KNOBS, Settings, spell
 
-# Always given, since llama-server's own defaults differ from ours or are chosen as it starts.
-_ALWAYS = ("slots", "kv_k", "kv_v", "threads", "batch", "ubatch")
-# Bounds on RAM. A build without the flag lacks the feature too.
-_BOUNDS = ("prompt_cache", "checkpoints")
-_GPU_ONLY = (
-    *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split"),
-    *("op_offload", "vision_on_gpu"),
-)
-_SPELLED_ELSEWHERE = ("context", "expert_cache", "pager_readers", "kernels", "tensor_overrides")
 MATCHES_NOTHING = ("^$", "CPU")
-_DEFAULTS = Settings()
+_PATTERNS = {"cpu_moe_layers": MOE_PATTERN, "cpu_ffn_layers": FFN_PATTERN}
 
 
 class Flag(NamedTuple):
@@ -61,16 +53,11 @@ def server_flags(
     flags.append(Flag("--device", ",".join(gpu.device for gpu in gpus) or "none"))
     flags.append(Flag("--ctx-size", str(settings.total_context)))
 
-    lacking = [
-        name
-        for name in ("cpu_moe_layers", "cpu_ffn_layers")
-        if gpus and not dialect.first_of(KNOBS[name].flags)
-    ]
-    if overrides := all_overrides(settings, *lacking):
+    lacking = [name for name in _PATTERNS if gpus and not dialect.first_of(KNOBS[name].flags)]
+    if overrides := all_overrides(settings, lacking):
         flags.append(Flag("--override-tensor", spell("tensor_overrides", overrides)))
-    skipped = {*_SPELLED_ELSEWHERE, *NINFER_ONLY, *lacking, *(() if gpus else _GPU_ONLY)}
-    for name in KNOBS:
-        if name not in skipped:
+    for name, knob in KNOBS.items():
+        if plan.family in knob.engines and name not in lacking and (gpus or not knob.gpu_only):
             flags += _knob(name, settings, dialect)
 
     if model.draft and settings.draft_tokens:
@@ -95,21 +82,24 @@ def draft_gpu_layers(plan: Plan) -> int:
 
 def _knob(name: str, settings: Settings, dialect: Dialect) -> Iterator[Flag]:
     knob, value = KNOBS[name], getattr(settings, name)
-    if name in _BOUNDS:
+    if knob.passed is Passed.IF_KNOWN:
         if flag := dialect.first_of(knob.flags):
             yield Flag(flag, spell(name, value))
-    elif name in (*_ALWAYS, "gpu_layers") or value != getattr(_DEFAULTS, name):
+    elif knob.passed is Passed.ALWAYS or (
+        knob.passed is Passed.IF_CHANGED and settings.changed([name])
+    ):
         if knob.parse:
             yield Flag(dialect.require(*knob.flags), spell(name, value))
         else:
             yield Flag(dialect.require(*(knob.flags if value else knob.off_flags)))
 
 
-def all_overrides(settings: Settings, *counts: str) -> tuple[tuple[str, str], ...]:
+def all_overrides(
+    settings: Settings, counts: Collection[str] = _PATTERNS
+) -> tuple[tuple[str, str], ...]:
     """The user's, which win, and then --n-cpu-moe and --n-cpu-ffn for engines that lack them."""
-    patterns = {"cpu_moe_layers": MOE_PATTERN, "cpu_ffn_layers": FFN_PATTERN}
     overrides = settings.tensor_overrides + tuple(
-        (rf"blk\.({'|'.join(map(str, range(min(count, 1024))))}){patterns[name]}", "CPU")
+        (rf"blk\.({'|'.join(map(str, range(min(count, 1024))))}){_PATTERNS[name]}", "CPU")
         for name in counts
         if (count := getattr(settings, name))
     )

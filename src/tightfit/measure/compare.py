@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 
 from tightfit.measure.result import Result
+from tightfit.settings import Settings
 
 FIGURES = ("prefill_tps", "decode_tps")
 _WORKLOAD = {"n_prompt": "prompt", "n_gen": "answer", "n_depth": "depth", "source": "text"}
 _CONDITIONS = ("model", "engine", "machine", "settings")
 _SAME_LENGTH = 0.15
-# Settings that older runs lack.
-_BEFORE_THEY_EXISTED = {"kernels": False, "side_slot": False, "gpu_cache_cpu_share": 0.0}
+_DEFAULTS = asdict(Settings())  # which also hold for a run that is older than a setting
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _condition_differences(now: Result, before: Result) -> Iterator[str]:
     for group in _CONDITIONS:
         ours, theirs = getattr(now, group), getattr(before, group)
         if group == "settings" and ours and theirs:
-            ours, theirs = _BEFORE_THEY_EXISTED | ours, _BEFORE_THEY_EXISTED | theirs
+            ours, theirs = _DEFAULTS | ours, _DEFAULTS | theirs
         for name in (name for name in ours if name in theirs):
             values = [list(v) if isinstance(v, tuple) else v for v in (ours[name], theirs[name])]
             if values[0] != values[1]:

@@ -6,8 +6,8 @@ from tightfit.errors import BadInput
 from tightfit.ninfer.budget import KV_DTYPES, PAGE, TRAINED_CONTEXT
 from tightfit.ninfer.model import NinferModel, Weights
 from tightfit.parsers import ALL_LAYERS
-from tightfit.plan.wishes import asked_context, refuse_changes
-from tightfit.settings import KNOBS, NINFER_ONLY, Goal, Settings
+from tightfit.plan.wishes import asked_context, refuse_lacking
+from tightfit.settings import KNOBS, Goal, Settings
 from tightfit.units import round_up
 
 # The publisher's profile, before its concessions to 131,072 tokens.
@@ -19,11 +19,6 @@ _RANGES = {
     **{"temperature": (0, 2), "top_k": (0, 2**31 - 1)},
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
 }
-# The knobs that NInfer has.
-NINFER_KNOBS = (
-    *("context", "kv_unified", "kv_k", "kv_v", "ubatch", "spec_type", *NINFER_ONLY),
-    *(*_RANGES, "seed", "top_p", "min_p"),
-)
 
 
 def wished_settings(model: NinferModel, goal: Goal) -> Settings:
@@ -31,8 +26,7 @@ def wished_settings(model: NinferModel, goal: Goal) -> Settings:
     if model.projector:
         raise BadInput("A .ninfer file has its own vision weights. Leave out --mmproj.")
     settings = replace(_DEFAULTS, **goal.pinned)
-    lacking = [name for name in KNOBS if name not in NINFER_KNOBS]
-    refuse_changes(settings, _DEFAULTS, lacking, "NInfer")
+    refuse_lacking(settings, _DEFAULTS, model.family, "NInfer")
     _check_ranges(settings)
     settings = _cache_type(_context(settings, goal), goal)
     return _vision(model.weights, _drafts(model.weights, settings, goal), goal)

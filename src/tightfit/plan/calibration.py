@@ -6,18 +6,15 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from tightfit.knob import Affects
 from tightfit.plan.plan import Tier
-from tightfit.settings import Settings
+from tightfit.settings import Settings, affecting
 from tightfit.units import MiB
 
 MEASURED_PARTS = ("kv", "state", "compute")
 _LOG_PRECISION = 0.02 * MiB
 _LOADS_KEPT = 32
-_SHAPING = (
-    *("context", "slots", "kv_unified", "kv_k", "kv_v", "flash_attention", "batch", "ubatch"),
-    *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split", "tensor_overrides"),
-    *("gpu_expert_cache", "op_offload", "pipeline", "spec_type", "draft_tokens"),
-)
+_SHAPING = affecting(Affects.BUFFERS)
 
 _Part = Annotated[str, Meta(pattern=f"^({'|'.join(MEASURED_PARTS)})$")]
 ByDevice = Mapping[str, Mapping[_Part, Annotated[float, Meta(ge=0, lt=2**50)]]]
@@ -25,9 +22,7 @@ ByDevice = Mapping[str, Mapping[_Part, Annotated[float, Meta(ge=0, lt=2**50)]]]
 
 def load_key(settings: Settings) -> str:
     """Loads with the same key allocate the same buffers."""
-    return (
-        " ".join(str(getattr(settings, name)) for name in _SHAPING) + " side" * settings.side_slot
-    )
+    return " ".join(f"{name}={value}" for name, value in sorted(settings.changed(_SHAPING).items()))
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,26 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from tightfit.knob import Cost, Group
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.plan.choice import SHORTEST_CONTEXT, choose, most_frugal
 from tightfit.plan.placement import Placer
 from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig, ram_capacity, vram_capacities
-from tightfit.settings import Goal, Settings
+from tightfit.settings import KNOBS, Goal, Settings, costing, with_groups
 from tightfit.units import MiB
 
 # Windows can move this much of the desktop's own out of the card. A P2000's owner ran at full
 # speed with an estimated 524 MiB of it.
 _DESKTOP = 700 * MiB
-_FILLING = {"gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "gpu_expert_cache"}
+_FILLING = {*costing(Cost.FFNS), *costing(Cost.PLACEMENT)}
 # Pins that can keep a plan from fitting, in the order that changing them is suggested.
-COSTLY_PINS = (
-    *(("cpu_moe_layers",), ("cpu_ffn_layers",), ("gpu_layers",), ("tensor_split",)),
-    *(("tensor_overrides",), ("gpu_expert_cache",), ("expert_cache",), ("prompt_cache",)),
-    *(("checkpoints",), ("repack",), ("op_offload",), ("ubatch",), ("flash_attention",)),
-    *(("vision_on_gpu",), ("spec_type", "draft_tokens"), ("kv_k", "kv_v"), ("slots",)),
+COSTLY_PINS = tuple(
+    dict.fromkeys(
+        tuple(sorted(with_groups([name], Group.DRAFTS, Group.KV_TYPE), key=[*KNOBS].index))
+        for cost in Cost
+        for name in costing(cost)
+    )
 )
 
 

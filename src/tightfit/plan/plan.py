@@ -28,6 +28,7 @@ class Capabilities:
     family: Family = "llama.cpp"
     no_kernels: str | None = None  # why it cannot take our operators
     tables_on_demand: bool = True  # it leaves very large embedding tables on disk
+    lacks: frozenset[str] = frozenset()  # knobs of its family that only a llama-server takes
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """The settings that a goal would get on a machine with memory to spare."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.knob import Group
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
 from tightfit.plan.caches import CELL_STEP, block_values
 from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import KNOBS, NINFER_ONLY, Goal, Settings
+from tightfit.settings import KNOBS, Goal, Settings, with_groups
 from tightfit.units import MiB, format_size, round_up
 
 _DRAFT_TOKENS = 2
@@ -23,7 +25,7 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
     if shape.draft_layers and engine.mtp:
         defaults = replace(defaults, spec_type="draft-mtp")
     settings = replace(defaults, **goal.pinned)
-    refuse_changes(settings, defaults, NINFER_ONLY, "llama.cpp")
+    refuse_lacking(settings, defaults, engine.family, "llama.cpp")
     _check_devices(settings, machine)
     if settings.side_slot and settings.slots > 1:
         raise BadInput("--side-slot is for a server with one slot. Leave it out, or give -np 1.")
@@ -31,6 +33,11 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
         settings = replace(settings, kernels=False)
     if not engine.gpu_cache_cpu_share:
         settings = replace(settings, gpu_cache_cpu_share=0.0)
+    if lacking := _flags_of(settings.changed(sorted(engine.lacks))):
+        raise BadInput(
+            f"The embedded engine cannot take {' or '.join(lacking)}, but any llama-server can. "
+            "`tightfit engine install` fetches one, and --engine names one that you have."
+        )
     if "batch" not in goal.pinned:  # the engine would cut -ub down to it
         settings = replace(settings, batch=max(settings.batch, settings.ubatch))
     if settings.kernels and "repack" not in goal.pinned:  # they beat every repacked kernel
@@ -41,30 +48,24 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
 
 
 def pinned_names(goal: Goal) -> set[str]:
-    names = set(goal.pinned)
-    if goal.total_context is not None:
-        names.add("context")
-    if names & {"kv_k", "kv_v"}:
-        names |= {"kv_k", "kv_v"}
-    if names & {"spec_type", "draft_tokens"}:
-        names |= {"spec_type", "draft_tokens"}
-    if names & {"vision", "vision_tokens"}:
-        names |= {"vision", "vision_tokens"}
-    return names
+    names = with_groups(goal.pinned, Group.KV_TYPE, Group.DRAFTS, Group.VISION)
+    return names if goal.total_context is None else names | {"context"}
 
 
-def refuse_changes(settings: Settings, fixed: Settings, names: Iterable[str], engine: str) -> None:
-    """For the knobs that an engine lacks."""
-    changed = (name for name in names if getattr(settings, name) != getattr(fixed, name))
-    flags = [
-        (KNOBS[name].off_flags if getattr(settings, name) is False else KNOBS[name].flags)[-1]
-        for name in changed
-    ]
-    if flags:
+def refuse_lacking(settings: Settings, defaults: Settings, family: str, engine: str) -> None:
+    """Raise BadInput if a knob that the family does not take was changed."""
+    values = {name: getattr(settings, name) for name in KNOBS if family not in KNOBS[name].engines}
+    if flags := _flags_of(
+        {n: value for n, value in values.items() if value != getattr(defaults, n)}
+    ):
         raise BadInput(
             f"This model runs on {engine}, which has no {' and no '.join(flags)}. "
             f"Leave {'it' if len(flags) == 1 else 'them'} out."
         )
+
+
+def _flags_of(values: Mapping[str, Any]) -> list[str]:
+    return [KNOBS[name].switch(value is not False) for name, value in values.items()]
 
 
 def asked_context(settings: Settings, goal: Goal, trained: int) -> int:

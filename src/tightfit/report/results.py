@@ -12,7 +12,6 @@ from tightfit.units import format_size
 Table = list[list[str]]  # the first row is the head
 FIGURES = {"prefill_tps": "prompt", "decode_tps": "output"}  # as the live page calls them
 _ALWAYS_SHOWN = ("context", "kv_k", "kv_v", "threads", "ubatch", "kernels")
-_SIZES = ("expert_cache", "gpu_expert_cache", "prompt_cache")
 
 
 def number(value: float) -> str:
@@ -125,9 +124,9 @@ def settings_text(values: dict[str, Any]) -> str:
         if value is None or not (name in _ALWAYS_SHOWN or (value or None) != (default or None)):
             continue
         if isinstance(value, bool):
-            words.append((knob.flags if value else knob.off_flags or knob.flags)[-1])
-        elif name in _SIZES and isinstance(value, int):
-            words.append(f"{knob.flags[0]} {value >> 20}{'M' * (name == 'expert_cache')}")
+            words.append(knob.switch(value))
+        elif isinstance(value, int) and isinstance(default, int):
+            words.append(f"{knob.flags[0]} {knob.write(value)}")
         else:
             words.append(f"{knob.flags[0]} {_flat(value)}")
     return " ".join(words)

@@ -20,7 +20,7 @@ from tightfit.tune.pairs import FEWEST_PAIRS, PairedRun
 from tightfit.tune.search import Winner
 from tightfit.tune.session import Tuning
 from tightfit.tune.trial import Candidate
-from tightfit.units import MiB, format_size
+from tightfit.units import format_size
 
 _BAR = 28
 _HEAD = ("", "stage", "settings", "prompt t/s", "output t/s", "turn s", "")
@@ -39,10 +39,9 @@ def changes(tuning: Tuning, candidate: Candidate) -> str:
         if name == "draft_tokens" and not value:  # --spec-type says it
             continue
         if isinstance(value, bool):
-            words.append((knob.flags if value else knob.off_flags)[-1])
+            words.append(knob.switch(value))
         else:
-            text = f"{value // MiB}M" if name == "expert_cache" else spell(name, value)
-            words.append(f"{knob.flags[0]} {text}")
+            words.append(f"{knob.flags[0]} {spell(name, value)}")
     return " ".join(words) or "the plan"
 
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.outcome import PLACEMENT
 from tightfit.doctor.rules.case import Case
+from tightfit.knob import Group
 from tightfit.plan.choice import SHORTEST_CONTEXT
+from tightfit.settings import members
 from tightfit.units import format_size
 
-ROPE = (
-    *("rope_scaling", "rope_scale", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor"),
-    *("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
-)
+ROPE = members(Group.STRETCH)
 _SHORT_CONTEXT, _SHORT_ANSWER = 8 * SHORTEST_CONTEXT, 2048
 
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import UNLIMITED
 from tightfit.doctor.rules.case import Case
+from tightfit.knob import Group
 from tightfit.plan.plan import Tier
+from tightfit.settings import members
 from tightfit.units import format_size
 
-_CACHES = ("prompt_cache", "checkpoints")
+_CACHES = members(Group.RAM_CACHES)
 _PAGER = "tightfit's pager keeps the hot experts in RAM and reads the cold ones from the file."
 
 

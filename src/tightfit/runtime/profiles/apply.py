@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tightfit.knob import Affects, Group
 from tightfit.plan.plan import Plan
 from tightfit.plan.turn import MIXES
 from tightfit.plan.wishes import pinned_names
 from tightfit.runtime.continuity import keeping
 from tightfit.runtime.profiles.candidates import (
     CPU_SHARE,
-    DRAFTS,
     GPU_CACHE,
     MARGIN,
     PLACEMENT,
@@ -23,12 +23,10 @@ from tightfit.runtime.profiles.candidates import (
 from tightfit.runtime.profiles.matching import Say, limits_of, profiles_of, what_changed
 from tightfit.runtime.profiles.profile import Profile
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, as_flags
+from tightfit.settings import Goal, affecting, as_flags, members, with_groups
 from tightfit.units import MiB, format_size
 
 _SAME_VRAM = 64 * MiB
-_FOR_ONE_MIX = {"ubatch", "batch", "op_offload", *DRAFTS, MARGIN}
-_TOGETHER = ({"threads", "batch_threads"}, {"ubatch", "batch"}, set(DRAFTS))
 
 
 def tuned_goal(survey: Survey, goal: Goal, say: Say) -> Goal:
@@ -50,11 +48,10 @@ def tuned_goal(survey: Survey, goal: Goal, say: Say) -> Goal:
 
 def _applied(profile: Profile, survey: Survey, goal: Goal, plan: Plan, say: Say) -> Goal | None:
     """The weights are placed anew, with the margin that the trials found."""
-    pinned = pinned_names(goal)
-    aside = pinned.union(*(group for group in _TOGETHER if group & pinned))
+    aside = with_groups(pinned_names(goal), Group.THREADS, Group.BATCH)
     is_for_others = goal.mix not in (None, profile.mix)
     if is_for_others:
-        aside |= _FOR_ONE_MIX
+        aside |= {*affecting(Affects.TURN), MARGIN}
     else:  # the trials started from the plan for its kind of turn
         goal = replace(goal, mix=profile.mix) if profile.mix in MIXES else goal
         plan = survey.plan(goal)
@@ -100,7 +97,7 @@ def _with_its_quality(profile: Profile, survey: Survey, goal: Goal) -> Goal | No
     """The planner's context and cache type follow the free memory, which moves by the hour."""
     if profile.context_given and "context" not in pinned_names(goal):
         return None
-    names = ["kv_k", "kv_v", *["context"] * (goal.total_context is None)]
+    names = [*members(Group.KV_TYPE), *["context"] * (goal.total_context is None)]
     return keeping(survey, goal, {name: profile.quality.get(name) for name in names})
 
 

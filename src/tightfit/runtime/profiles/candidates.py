@@ -7,10 +7,11 @@ from typing import Any
 
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.knob import Affects
 from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, Settings
+from tightfit.settings import KNOBS, Goal, Settings, affecting
 from tightfit.units import MiB
 
 Candidate = Mapping[str, Any]
@@ -18,17 +19,9 @@ Candidate = Mapping[str, Any]
 MARGIN, POOL_SHARE, GPU_CACHE = "vram_margin", "pool_share", "gpu_cache"
 
 CPU_SHARE = "gpu_cache_cpu_share"
-QUALITY = ("context", "slots", "kv_unified", "kv_k", "kv_v", "vision", "vision_tokens")
-PLACEMENT = (
-    *("gpu_layers", "cpu_moe_layers", "cpu_ffn_layers", "tensor_split"),
-    *("gpu_expert_cache", "op_offload"),
-)
-DRAFTS = ("spec_type", "draft_tokens")
-# The planner would trade these against the placement, so that no trial changed one thing only.
-_HELD = {
-    "llama.cpp": ("ubatch", *DRAFTS, "vision_on_gpu"),
-    "ninfer": ("ubatch", *DRAFTS, "cuda_graphs", "host_embeddings"),
-}
+QUALITY = affecting(Affects.QUALITY)
+# What the planner works out for the cards.
+PLACEMENT = tuple(name for name in affecting(Affects.PLACEMENT) if KNOBS[name].gpu_only)
 
 
 def values_of(settings: Settings, names: tuple[str, ...]) -> dict[str, Any]:
@@ -55,7 +48,9 @@ class Candidates:
     def __init__(self, survey: Survey, goal: Goal, start: Plan) -> None:
         self.survey, self.goal, self.start = survey, goal, start
         self.places = bool(start.machine.gpus) and family_of(start).uses_cpu
-        self._held = values_of(start.settings, _HELD[start.family])
+        # The planner would trade these against the placement, so that no trial changed one thing.
+        held = (name for name in affecting(Affects.SPEED) if start.family in KNOBS[name].engines)
+        self._held = values_of(start.settings, tuple(held))
         self._plans: dict[str, Plan | None] = {}
 
     def plan(self, candidate: Candidate) -> Plan | None:

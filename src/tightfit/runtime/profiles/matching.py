@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tightfit.knob import Affects
 from tightfit.plan.wishes import pinned_names
 from tightfit.runtime import facts
 from tightfit.runtime.profiles.candidates import (
     MARGIN,
-    PLACEMENT,
     QUALITY,
     Candidate,
     Candidates,
@@ -18,12 +18,12 @@ from tightfit.runtime.profiles.candidates import (
 )
 from tightfit.runtime.profiles.profile import Profile, stored_profiles
 from tightfit.runtime.survey import Survey
-from tightfit.settings import KNOBS, Goal
+from tightfit.settings import KNOBS, Goal, affecting
 from tightfit.units import MiB
 
 Say = Callable[[str], None]
 _SAME_SIZE = 0.03  # the OS's figure for the same memory differs from boot to boot
-_LIMITING = (*PLACEMENT, "tensor_overrides", "expert_cache")
+_LIMITING = affecting(Affects.PLACEMENT)
 
 
 def limits_of(goal: Goal) -> dict[str, Any]:
