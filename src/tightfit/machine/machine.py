@@ -54,3 +54,8 @@ class Machine:
     disk: Disk = Disk()
     in_container: bool = False  # a cgroup, not the hardware, sets `ram`
     all_cores: int | None = None  # with the efficiency cores; None for as many as `cores`
+
+    @property
+    def is_on_windows(self) -> bool:
+        """Whether Windows's drivers manage its cards, as they do under WSL2 too."""
+        return self.os in ("windows", "wsl2")

@@ -51,7 +51,7 @@ def overrun_warning(plan: Plan) -> Iterator[str]:
         if tier.free < 0
     )
     lack = "than fits, and start only because of --force" if plan.is_forced else "than is safe"
-    spills = plan.budget.vram_shortfall and plan.machine.os in ("windows", "wsl2")
+    spills = plan.budget.vram_shortfall and plan.machine.is_on_windows
     risk = (
         "If prompts turn ten times slower, the card has spilled into RAM."
         if spills

@@ -34,7 +34,7 @@ class Fit(NamedTuple):
 
 
 def desktop_gives_up(machine: Machine, gpu: Gpu) -> int:
-    return min(gpu.vram_used, _DESKTOP) if machine.os in ("windows", "wsl2") else 0
+    return min(gpu.vram_used, _DESKTOP) if machine.is_on_windows else 0
 
 
 def is_within_margins(budget: Budget, machine: Machine, goal: Goal) -> bool:

@@ -41,7 +41,7 @@ def capacity_of(machine: Machine, goal: Goal) -> Memory:
 
 def pinnable(machine: Machine, goal: Goal) -> float:
     """Windows lets its cards pin half of the RAM. WSL2's lower limit is not known."""
-    most = machine.ram // 2 if machine.os in ("windows", "wsl2") else math.inf
+    most = machine.ram // 2 if machine.is_on_windows else math.inf
     return min(most, goal.ceilings.get(PINNED, most))
 
 

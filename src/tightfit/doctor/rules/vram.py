@@ -29,7 +29,7 @@ def vram_overflow(case: Case) -> Iterator[Finding]:
         parts = f"weights {format_size(tier.weights)}, KV cache {format_size(tier.kv)}"
         parts += f", vision {format_size(tier.vision)}" * bool(tier.vision)
         parts += f", drafts {format_size(tier.draft)}" * bool(tier.draft)
-        on_windows = case.machine.os in ("windows", "wsl2")
+        on_windows = case.machine.is_on_windows
         if tier.free >= -desktop_gives_up(case.machine, gpu):
             rest = (
                 f"leaves {format_size(tier.free)}"
