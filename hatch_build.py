@@ -2,6 +2,7 @@
 
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -33,7 +34,7 @@ library = ctypes.CDLL(sys.argv[1])
 for name in sys.argv[2:]:
     library[name]
 """
-ENTRY_POINTS = ("ggml_backend_init", "tightfit_attach", "tightfit_has_kernels")
+ENTRY_POINTS = runpy.run_path(str(Path(__file__).parent / NATIVE / "__init__.py"))["ENTRY_POINTS"]
 PROBE = b"""
 #include <filesystem>
 #include <mutex>

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tightfit.errors import BadInput
+from tightfit.native import ENTRY_POINTS
 from tightfit.windows import UNBLOCKING, is_blocked, mentions_blocking
 
 _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
@@ -15,7 +16,6 @@ LEVELS = {"avx2": 1, "avx-vnni": 2, "avx512-vnni": 3}  # as in operators/kernels
 LEVEL_VARIABLE = "TIGHTFIT_KERNELS"
 
 _BLOCKED = f"Windows blocks its library, which is not signed. {UNBLOCKING.rstrip('.')}"
-_ENTRY_POINTS = ("ggml_backend_init", "tightfit_attach", "tightfit_has_kernels")
 _FindSymbol = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 
 
@@ -32,7 +32,7 @@ def library_obstacle() -> str | None:
         )
     try:
         library = ctypes.CDLL(str(LIBRARY))
-        for name in _ENTRY_POINTS:
+        for name in ENTRY_POINTS:
             library[name]
     except (OSError, AttributeError) as error:
         if is_blocked(error):
