@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +12,9 @@ from support.command import tightfit
 from tightfit.doctor.checkup import check_described, engine_findings, wsl_cap
 from tightfit.doctor.disks import disk_findings
 from tightfit.doctor.dry_start import DryStart, dry_start
+from tightfit.doctor.examine import judge_all, read_source
 from tightfit.doctor.finding import DiskInUse
-from tightfit.engine.catalogue import choose_driver
+from tightfit.engine import catalogue
 from tightfit.machine.disk import probe_folder
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Disk
@@ -41,8 +43,17 @@ def test_this_machine(tiny, fresh_home):
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux's builds are the ones tested")
 def test_a_real_build_without_avx2_that_takes_the_pager(llama_server):
     machine = probe()
-    started = dry_start(*choose_driver(llama_server), machine)
+    choice = catalogue.choose_engine(llama_server)
+    started = dry_start(choice.driver, choice.description, machine)
     assert codes(engine_findings(started, machine, ())) == ["no-avx2"]
+
+
+def test_a_scripts_verdict_names_an_installed_engine_that_does_not_start(monkeypatch, tmp_path):
+    gone = SimpleNamespace(kind="server", name="b1-cuda", path=tmp_path / "gone", environment={})
+    monkeypatch.setattr(catalogue, "installed", lambda: [gone])
+    (verdict,) = judge_all(read_source("llama-server -m a.gguf", None), None, None, None)
+    (broken,) = (each for each in verdict.findings if each.code == "engine-broken")
+    assert (broken.severity, "`b1-cuda` does not start" in broken.message) == ("warning", True)
 
 
 def test_a_card_that_the_engine_cannot_use():

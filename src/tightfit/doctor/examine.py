@@ -98,6 +98,6 @@ def judge(
     by_rules = [finding for rule in examiner.rules for finding in rule(case)]
     findings = worst_first(
         replace(finding, line=finding.line or invocation.line)
-        for finding in (*launch.findings, *by_rules, *lacking)
+        for finding in (*launch.findings, *by_rules, *lacking, *site.findings)
     )
     return Verdict(case, findings, better_launch(case, site, findings, typed or Goal()))

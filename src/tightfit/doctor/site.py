@@ -7,7 +7,7 @@ from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import Launch
 from tightfit.doctor.places import is_here
 from tightfit.doctor.scripts.invocation import shown
-from tightfit.engine.catalogue import choose_driver
+from tightfit.engine.catalogue import choose_engine
 from tightfit.engine.flags import Dialect
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput
@@ -31,6 +31,7 @@ class Site:
     machine: Machine
     engine: Capabilities
     dialect: Dialect | None = None  # of a llama-server that was named
+    findings: tuple[Finding, ...] = ()  # about engines that could not be asked
 
 
 def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = False) -> Site:
@@ -38,14 +39,24 @@ def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = 
     if machine_file and not engine:
         return Site(read_machine(machine_file), Capabilities())
     cards = nvidia_cards()
-    driver, description = choose_driver(engine)
+    choice = choose_engine(engine)
+    driver, description = choice.driver, choice.description
     # The script has an engine of its own, which may use a card that ours cannot.
     gpus = usable_gpus(description.devices, cards) or cards
     machine = read_machine(machine_file) if machine_file else probe(gpus=gpus)
+    site = Site(machine, description.capabilities, findings=tuple(map(_passed_over, choice.broken)))
     if own_engine:  # the script's spelling does not matter then
-        return Site(machine, description.capabilities)
-    dialect = driver.dialect if engine and isinstance(driver, LlamaServerDriver) else None
-    return Site(machine, description.capabilities if engine else Capabilities(), dialect)
+        return site
+    if not engine:
+        return replace(site, engine=Capabilities())
+    return replace(site, dialect=driver.dialect if isinstance(driver, LlamaServerDriver) else None)
+
+
+def _passed_over(problem: str) -> Finding:
+    """Make it a warning, since the script's own engine may be sound."""
+    message, _, fix = problem.partition("\n")
+    message += " The figures leave out any card that only this engine can see."
+    return Finding("engine-broken", "warning", message, fix or "Run `tightfit engine install`.")
 
 
 def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Finding]]:

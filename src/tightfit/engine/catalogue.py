@@ -51,11 +51,6 @@ def named_driver(name: str) -> Driver:
     )
 
 
-def choose_driver(name: str | None, rpc: Sequence[str] = ()) -> tuple[Driver, Description]:
-    choice = choose_engine(name, rpc)
-    return choice.driver, choice.description
-
-
 def choose_engine(name: str | None, rpc: Sequence[str] = ()) -> Choice:
     """Choose a llama.cpp: the named one, else the first with a GPU, else one with the pager."""
     offered = [named_driver(name)] if name else list(all_drivers())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tightfit.engine.catalogue import all_drivers, choose_driver, named_driver
+from tightfit.engine.catalogue import all_drivers, choose_engine, named_driver
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import TightfitError
 from tightfit.families import family_of
@@ -35,7 +35,8 @@ def take_inventory(name: str | None = None) -> Inventory:
         entries, default = [Entry(driver, driver.describe())], None
     else:
         entries = [_entry(driver) for driver in all_drivers()]
-        default = choose_driver(None)[0].name if any(each.description for each in entries) else None
+        any_works = any(each.description for each in entries)  # each broken one has its entry
+        default = choose_engine(None).driver.name if any_works else None
     # An engine that cannot use the CPU does not start without a card, and so leaves none idle.
     may_idle = [each.description for each in entries if family_of(each.driver).uses_cpu]
     has_gpu = not may_idle or any(each and usable_gpus(each.devices) for each in may_idle)
