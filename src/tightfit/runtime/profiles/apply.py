@@ -52,9 +52,9 @@ def _applied(profile: Profile, survey: Survey, goal: Goal, plan: Plan, say: Say)
     is_for_others = goal.mix not in (None, profile.mix)
     if is_for_others:
         aside |= {*affecting(Affects.TURN), MARGIN}
-    else:  # the trials started from the plan for its kind of turn
-        goal = replace(goal, mix=profile.mix) if profile.mix in MIXES else goal
-        plan = survey.plan(goal)
+    elif profile.mix in MIXES:  # the trials started from the plan for its kind of turn
+        goal = replace(goal, mix=profile.mix)
+        plan = plan if plan.mix == profile.mix else survey.plan(goal)
     changes = {name: value for name, value in profile.changes.items() if name not in aside}
     if MARGIN in changes and (kept := _with_its_quality(profile, survey, goal)):
         goal, plan = kept, survey.plan(kept)
