@@ -28,6 +28,7 @@ class Family(ABC):
     logs_buffers: bool  # its log has their sizes, which correct later plans
     saves_states: bool
     takes_draft_files: bool
+    needs_model_flag: bool  # else a command gives the model as its first word
 
     @abstractmethod
     def open(self, path: Path, projector: Path | None, draft: Path | None) -> "Model":

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from operator import not_
-from typing import Any, Literal
+from typing import Any
 
 from tightfit import parsers
 from tightfit.knob import INDIRECT, Affects, Cost, Group, Knob, Param, Passed
 from tightfit.units import MiB, parse_size, parse_tokens
 
-Family = Literal["llama.cpp", "ninfer"]  # of engines, and of the files that they run
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SPEC_TYPES = (
     *("none", "draft-mtp"),

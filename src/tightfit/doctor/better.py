@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from tightfit.doctor.finding import Finding
@@ -16,10 +15,6 @@ from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.errors import BadInput
 from tightfit.families import family_of
 from tightfit.knob import Cost, Group
-from tightfit.model.shape import shape_of
-from tightfit.ninfer import planner as ninfer_planner
-from tightfit.ninfer.model import NinferModel
-from tightfit.plan.planner import make_plan
 from tightfit.settings import KNOBS, Goal, costing, with_groups
 
 # Two ways to say one thing.
@@ -136,15 +131,12 @@ def _in_the_way(
         return ()
     model = case.model
     groups = [names for names in _GIVEN_UP_IN_TURN if case.launch.pins.keys() & set(names)]
-    if isinstance(model, NinferModel):
-        plan = partial(ninfer_planner.make_plan, model)
-    else:
-        plan = partial(make_plan, shape_of(model), engine=site.engine)
+    strategy = family_of(model).strategy()
     several = (sum(groups[:count], ()) for count in range(2, len(groups) + 1))
     for names in ((), *groups, *several):
         goal = goal_without(names).without_suggestions()
         machine = replace(site.machine, gpus=()) if goal.vram == 0 else site.machine
         with suppress(BadInput):
-            if plan(machine, goal).fits:
+            if strategy.plan(model, machine, goal, site.engine).fits:
                 return names
     return ()

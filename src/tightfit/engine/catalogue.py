@@ -10,7 +10,7 @@ from tightfit.engine.embedded import INSTALL_ANOTHER, NOTHING_TO_ATTACH_TO, Embe
 from tightfit.engine.install import installed
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput, TightfitError
-from tightfit.families import all_families, family_of, family_of_program
+from tightfit.families import Family, all_families, family_of, family_of_file, family_of_program
 from tightfit.machine.devices import usable_gpus
 
 
@@ -51,15 +51,21 @@ def named_driver(name: str) -> Driver:
     )
 
 
+def _drivers_of(family: Family, name: str | None) -> list[Driver]:
+    """Return the named one, else all of the family's. Another family's is refused."""
+    offered = [named_driver(name)] if name else list(all_drivers())
+    if drivers := [driver for driver in offered if driver.family == family.name]:
+        return drivers
+    other = family_of(*offered)
+    raise BadInput(
+        f"--engine {name} is {other.title}, which runs only {other.ending} files. "
+        f"Name one, or leave out --engine to run this model on {family.title}."
+    )
+
+
 def choose_engine(name: str | None, rpc: Sequence[str] = ()) -> Choice:
     """Choose a llama.cpp: the named one, else the first with a GPU, else one with the pager."""
-    offered = [named_driver(name)] if name else list(all_drivers())
-    if not (drivers := [driver for driver in offered if driver.family == EmbeddedDriver.family]):
-        other = family_of(*offered)
-        raise BadInput(
-            f"--engine {name} is {other.title}, which runs only {other.ending} files. "
-            "Name one, or leave out --engine to run this model on llama.cpp."
-        )
+    drivers = _drivers_of(family_of_file(".gguf"), name)
     working: list[tuple[Driver, Description]] = []
     broken: list[str] = []
     for driver in drivers:

@@ -10,7 +10,7 @@ from tightfit.engine.command import Command
 from tightfit.machine.machine import Gpu
 from tightfit.model.model import Model
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.settings import Family, Settings
+from tightfit.settings import Settings
 
 HOST = "127.0.0.1"  # where every engine listens
 
@@ -40,7 +40,7 @@ class Launch:
 
 
 class Driver(Protocol):
-    family: Family
+    family: str
 
     @property
     def name(self) -> str: ...

@@ -17,7 +17,7 @@ from tightfit.model.model import POOLINGS
 from tightfit.model.quants import QUANTS
 from tightfit.native.library import kernels_obstacle, library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.settings import KNOBS, Family, Settings, spell
+from tightfit.settings import KNOBS, Settings, spell
 from tightfit.text import read_text
 
 NOTHING_TO_ATTACH_TO = "on Windows the embedded engine has nothing to attach to"
@@ -32,7 +32,7 @@ _NO_SPLIT = 0
 
 
 class EmbeddedDriver:
-    family: Family = "llama.cpp"
+    family: str = "llama.cpp"
 
     def __init__(
         self,

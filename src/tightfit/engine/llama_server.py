@@ -16,7 +16,7 @@ from tightfit.errors import BadInput, EngineError
 from tightfit.machine.machine import Gpu
 from tightfit.native.library import LIBRARY, kernels_obstacle, library_obstacle
 from tightfit.plan.plan import LEAN_BUILD, Capabilities
-from tightfit.settings import Family, Settings
+from tightfit.settings import Settings
 from tightfit.units import MiB
 from tightfit.windows import in_ascii
 
@@ -28,7 +28,7 @@ _BUILD = re.compile(r"(?:^|build )(\d{4,6})\b")  # a build from a source archive
 
 
 class LlamaServerDriver:
-    family: Family = "llama.cpp"
+    family: str = "llama.cpp"
 
     def __init__(self, name: str, path: Path, environment: Mapping[str, str] | None = None) -> None:
         self.name, self.path = name, path

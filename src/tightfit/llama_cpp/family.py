@@ -18,7 +18,9 @@ class LlamaCpp(Family):
     ending = ".gguf"
     program, other_programs = "llama-server", ("llama-cli",)
     places = (program, f"bin/{program}")
-    uses_cpu = maps_files = logs_buffers = saves_states = takes_draft_files = True
+    uses_cpu = maps_files = logs_buffers = saves_states = takes_draft_files = needs_model_flag = (
+        True
+    )
 
     def open(self, path: Path, projector: Path | None, draft: Path | None) -> Model:
         return load_model(path, projector, draft=draft)

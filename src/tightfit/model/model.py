@@ -9,7 +9,6 @@ from typing import ClassVar, Literal
 
 from tightfit.errors import BadInput
 from tightfit.model.header import Header, Tensor, Value, read_header
-from tightfit.settings import Family
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.I)
 _EXPERT_WEIGHTS = re.compile(r"blk\.\d+\.ffn_(gate|up|down|gate_up)_(ch)?exps\.weight")
@@ -41,7 +40,7 @@ class File:
 
 @dataclass(frozen=True)
 class Model:
-    family: ClassVar[Family] = "llama.cpp"
+    family: ClassVar[str] = "llama.cpp"
     name: str
     shards: tuple[File, ...]
     projector: File | None = None

@@ -20,7 +20,7 @@ from tightfit.ninfer.family import PROGRAM
 from tightfit.ninfer.flags import server_flags
 from tightfit.ninfer.platform import NATIVE_WINDOWS, USE_A_GGUF, best_card, card_obstacle
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import Family, Settings
+from tightfit.settings import Settings
 
 _ON_THE_CARD = "NInfer keeps its model on the card"
 CAPABILITIES = Capabilities(no_pager=_ON_THE_CARD, family="ninfer", no_kernels=_ON_THE_CARD)
@@ -36,7 +36,7 @@ https://github.com/toddballinger/ninfer-5080 && cd ninfer-5080
 
 
 class NinferDriver:
-    family: Family = "ninfer"
+    family: str = "ninfer"
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.path = name, path

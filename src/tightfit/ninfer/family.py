@@ -22,7 +22,9 @@ class Ninfer(Family):
     ending = ".ninfer"
     program = PROGRAM
     places = (program, f"apps/{program}", f"build/apps/{program}")
-    uses_cpu = maps_files = logs_buffers = saves_states = takes_draft_files = False
+    uses_cpu = maps_files = logs_buffers = saves_states = takes_draft_files = needs_model_flag = (
+        False
+    )
 
     def open(self, path: Path, projector: Path | None, draft: Path | None) -> Model:
         with opened(path) as file:

@@ -10,7 +10,6 @@ from typing import Any, BinaryIO, ClassVar
 from tightfit.errors import BadInput
 from tightfit.model.header import Header, describe_foreign
 from tightfit.model.model import File, Model
-from tightfit.settings import Family
 from tightfit.units import MiB, format_size, round_up
 
 MODEL_ID, WEIGHTS_ID = "qwen3.8-27b", "groupwise-int-5080"
@@ -34,7 +33,7 @@ class Weights:
 
 @dataclass(frozen=True, kw_only=True)
 class NinferModel(Model):
-    family: ClassVar[Family] = "ninfer"
+    family: ClassVar[str] = "ninfer"
     weights_id: str
     weights: Weights
     draft_head: int = 0  # in bytes, which a script's --lm-head-draft adds to the weights

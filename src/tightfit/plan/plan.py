@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from tightfit.machine.machine import Gpu, Machine
-from tightfit.settings import Family, Settings
+from tightfit.settings import Settings
 
 RAM = "RAM"  # its name among the devices
 PINNED = "pinned"  # among a goal's ceilings, the RAM that may be pinned for a card
@@ -25,7 +25,7 @@ class Capabilities:
     gpu_expert_cache: bool = False
     gpu_cache_cpu_share: bool = False
     rpc: bool = False
-    family: Family = "llama.cpp"
+    family: str = "llama.cpp"
     no_kernels: str | None = None  # why it cannot take our operators
     tables_on_demand: bool = True  # it leaves very large embedding tables on disk
     lacks: frozenset[str] = frozenset()  # knobs of its family that only a llama-server takes
@@ -120,7 +120,7 @@ class Plan:
     longest_context: int = 0  # with every concession, up to the trained one
     problem: str | None = None  # why it does not fit, and the way out
     nearest: tuple[Mapping[str, Any], ...] = field(default=())  # changes to pins that would fit
-    family: Family = "llama.cpp"
+    family: str = "llama.cpp"
     is_forced: bool = False
 
     @property

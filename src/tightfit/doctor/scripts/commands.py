@@ -9,8 +9,12 @@ from tightfit.doctor.scripts.batch import Batch
 from tightfit.doctor.scripts.docker import read_run
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
 from tightfit.doctor.scripts.sh import Sh
+from tightfit.families import all_families
 
-PROGRAMS = r"llama-server|llama-cli|ninfer-serve"
+PROGRAMS = "|".join(
+    name for each in all_families() for name in (each.program, *each.other_programs)
+)
+BARE_ENDINGS = tuple(each.ending for each in all_families() if not each.needs_model_flag)
 _PROGRAM = re.compile(rf"(?i)({PROGRAMS})(?:[-_][\w.-]+)?(?:\.exe)?")
 _FLAG = re.compile(r"[-\u2013\u2014]{1,2}[A-Za-z]")
 _WRAPPERS = (
@@ -85,7 +89,7 @@ def _is_run(before: list[str], after: list[str]) -> bool:
         return True
     if not after:
         return before[-1] not in ("-v", "-t", "which")
-    return not following or after[0].startswith(UNKNOWN) or following[0].endswith(".ninfer")
+    return not following or after[0].startswith(UNKNOWN) or following[0].endswith(BARE_ENDINGS)
 
 
 def _in_container(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from tightfit.doctor.scripts.batch import Batch
-from tightfit.doctor.scripts.commands import PROGRAMS, invocations
+from tightfit.doctor.scripts.commands import BARE_ENDINGS, PROGRAMS, invocations
 from tightfit.doctor.scripts.invocation import Invocation
 from tightfit.doctor.scripts.powershell import PowerShell
 from tightfit.doctor.scripts.preset import read_preset
@@ -38,8 +38,9 @@ _PROMPT = re.compile(
     re.M,
 )
 _FENCE = re.compile(r"[ \t>]*(`{3,}|~{3,})[ \t]*(\w*)[^`]*")
+_BARE = "|".join(map(re.escape, BARE_ENDINGS))
 _IN_A_LINE = re.compile(
-    rf"(?:{PROGRAMS})(?:\.exe)?[\"']? +(?=-{{1,2}}[a-zA-Z]|[^\s<]+\.ninfer|[\\^`]$)"
+    rf"(?:{PROGRAMS})(?:\.exe)?[\"']? +(?=-{{1,2}}[a-zA-Z]|[^\s<]+(?:{_BARE})|[\\^`]$)"
 )
 _REST_OF_SENTENCE = re.compile(r"""( -\S+ [^-\s"']\S*?)[,.]? (?:and|but|which|with|on|so|I)\b.*""")
 
