@@ -1,5 +1,6 @@
 import io
 import struct
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 from tightfit.errors import BadInput
 from tightfit.model.header import LongArray, parse_header, read_header
+from tightfit.model.model import load_model
+from tightfit.model.shape import shape_of
 
 Kind = gguf.GGUFValueType
 Type = gguf.GGMLQuantizationType
@@ -181,3 +184,36 @@ def test_a_vocabulary_is_read_once_and_another_is_not_taken_for_it(scratch, word
     stream = Counted(second)
     assert parse_header(stream, len(second), "model.gguf", seen) == parse(second)
     assert (stream.read_in_all < 2000) == is_skipped
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "size"), [(Kind.UINT8, 1024, 1), (Kind.STRING, 2**21, 8)]
+)
+def test_a_header_of_countless_arrays_is_refused_early(kind, length, size):
+    entry = struct.pack("<Q1sIIQ", 1, b"k", Kind.ARRAY, kind, length) + bytes(length * size)
+    stream = io.BytesIO(
+        struct.pack("<4sIQQ", b"GGUF", 3, 0, 20_000) + entry * (2**25 // len(entry) + 2)
+    )
+    with pytest.raises(BadInput, match="arrays hold over"):
+        parse_header(stream, 2**35, "model.gguf")
+    assert stream.tell() < 2 * len(entry) + 2**21
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "flaw"),
+    [
+        ("attention.head_count", 0, "0 heads"),
+        ("expert_count", 0, "of 0 experts"),
+        ("expert_used_count", 999, "uses 999 of"),
+        ("expert_used_count", "many", "uses 0 of"),
+        ("embedding_length", 0, "width of 0"),
+    ],
+)
+def test_counts_that_contradict_the_tensors_are_refused(tiny, key, value, flaw):
+    model = load_model(tiny)
+    (file,) = model.shards
+    header = replace(
+        file.header, metadata={**file.header.metadata, f"{model.architecture}.{key}": value}
+    )
+    with pytest.raises(BadInput, match=f"damaged header: .*{flaw}"):
+        shape_of(replace(model, shards=(replace(file, header=header),)))

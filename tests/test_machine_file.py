@@ -88,3 +88,30 @@ def test_wsl2_gets_half_the_ram_unless_told(tmp_path):
 def test_mistakes_are_named(tmp_path, old, new, message):
     with pytest.raises(BadInput, match=rf"pc\.toml.*{message}"):
         read(tmp_path, TEXT.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("cores = 6", "a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("cores = 6", "a = " + "{b=" * 5000 + "1" + "}" * 5000, "nested too deeply"),
+        ("cores = 6", "cores = " + "9" * 5000, "too many digits"),
+        ("cores = 6", "cores = 0x" + "f" * 5000, "one short value"),
+        ("cores = 6", "cores" + ".a" * 499 + " = 1", "one short value"),
+        ("cores = 6", "a." * 20_000 + "a = 1", "dots in line"),
+        ("cores = 6", "a" * 50_000 + " = 1", "not a key"),
+        ("cores = 6", "# a\n" * 50_000, "more than 131,072"),
+        ("32GiB", "9" * 5000 + "G", "at most 120"),
+        ("32GiB", "99999999GiB", "no machine has"),
+        ("32GiB", "1KiB", "no machine has"),
+        ("42GB/s", "0.000000001GB/s", "no machine moves"),
+        ("我的 PC", "a\\u001b[2J", "one line"),
+        ("cores = 6", "cores = 6\n" + '[[gpu]]\nvram = "8G"\n' * 999, "16 at most"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_absurd_file_gets_one_short_line(tmp_path, old, new, message):
+    with pytest.raises(BadInput, match=message) as refused:
+        read(tmp_path, TEXT.replace(old, new))
+    assert str(refused.value).isprintable()
+    assert len(str(refused.value)) < len(str(tmp_path)) + 400

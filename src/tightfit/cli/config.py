@@ -1,7 +1,6 @@
 """`serve --config`: models and their settings in TOML. Its keys are the flags without dashes."""
 
 import difflib
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from tightfit.cli.lineup import Entry
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
 from tightfit.settings import KNOBS
-from tightfit.text import read_text
+from tightfit.toml import read_toml
 
 FORMAT = 1
 _NOT_IN_A_FILE = ("config", "script", "entry", "help", "as_json")
@@ -32,14 +31,8 @@ _EXAMPLE = "Add a table like [models.NAME], with a line like model = 'file.gguf'
 
 def read_config(path: Path, command: click.Command) -> tuple[dict[str, Any], list[Entry]]:
     """Return the values at its top, which are common to all models, and the models."""
-    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # from text copied off a web page
-    try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(
-            f'{path} is not valid TOML: {error}. Put text in quotes, as in ram = "6G", and a '
-            "Windows path in single quotes."
-        ) from None
+    hint = 'Put text in quotes, as in ram = "6G", and a Windows path in single quotes.'
+    document = read_toml(path, hint)
     try:
         return _Reader(command, path.absolute().parent).read(document)
     except BadInput as error:

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -11,7 +10,7 @@ from tightfit.errors import BadInput
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.link import parse_link
 from tightfit.machine.machine import Disk, Gpu, Machine, System
-from tightfit.text import read_text
+from tightfit.toml import read_toml
 from tightfit.units import GiB, MiB, parse_bandwidth, parse_size
 
 _MACHINE_KEYS = (
@@ -26,16 +25,14 @@ _BACKENDS = {name.lower(): name for name in ("CUDA", "Vulkan", "ROCm")}
 # Cautious guesses at what the system and the desktop take.
 _RAM_USED = {"linux": 2 * GiB, "wsl2": GiB, "windows": 4 * GiB, "macos": 4 * GiB}
 _VRAM_USED = {"linux": 400 * MiB, "wsl2": 700 * MiB, "windows": 700 * MiB, "macos": 0}
+_LONGEST_VALUE, _MOST_GPUS = 120, 16  # the second is llama.cpp's limit
+_LARGEST_SIZE, _BANDWIDTHS = 2**20 * GiB, (1e3, 1e15)
 
 
 def read_machine(path: Path) -> Machine:
-    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # from text copied off a web page
+    document = read_toml(path, 'Write each line like ram = "32GiB".')
     try:
-        return _machine(_Table(tomllib.loads(text), _MACHINE_KEYS), path.stem)
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(
-            f'{path} is not valid TOML: {error}. Write each line like ram = "32GiB".'
-        ) from None
+        return _machine(_Table(document, _MACHINE_KEYS), path.stem)
     except _Mistake as error:
         raise BadInput(f"{path}: {error}") from None
 
@@ -50,7 +47,7 @@ class _Table:
         for key in values.keys() - set(allowed):
             close = difflib.get_close_matches(key.lower(), allowed, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(allowed)}."
-            raise _Mistake(f"{key!r} is not a key that belongs there. {hint}")
+            raise _Mistake(f"{key[:_LONGEST_VALUE]!r} is not a key that belongs there. {hint}")
 
     def read(self, key: str, parse: Any = str, example: str | None = None) -> Any:
         """An `example` makes the key required."""
@@ -58,8 +55,13 @@ class _Table:
             if example:
                 raise _Mistake(f"{key} is missing. Add a line like {key} = {example}.")
             return None
+        value = self.values[key]
+        if isinstance(value, dict | list) or (isinstance(value, int) and value.bit_length() > 64):
+            raise _Mistake(f"{key} needs one short value, such as a word, a count or a size.")
+        if len(text := str(value).strip()) > _LONGEST_VALUE or not text.isprintable():
+            raise _Mistake(f"{key} needs one line of at most {_LONGEST_VALUE} characters.")
         try:
-            return parse(str(self.values[key]).strip())
+            return parse(text)
         except BadInput as error:
             raise _Mistake(f"{key}: {error}") from None
 
@@ -68,12 +70,10 @@ def _machine(table: _Table, default_name: str) -> Machine:
     if (table.read("version", _count) or 1) > 1:
         raise _Mistake("it is written for a newer tightfit. Upgrade tightfit.")
     system = table.read("os", _system, '"windows"')
-    ram = table.read("ram", parse_size, '"32GiB"')
+    ram = table.read("ram", _size, '"32GiB"')
     # WSL2 gets half of the computer's RAM unless .wslconfig says otherwise.
     given = ram // 2 if system == "wsl2" else ram
-    available = table.read("ram_available", parse_size) or max(
-        given - _RAM_USED[system], given // 2
-    )
+    available = table.read("ram_available", _size) or max(given - _RAM_USED[system], given // 2)
     if available > ram:
         raise _Mistake("ram_available is more than ram. Correct one of them.")
     cores = table.read("cores", _count, "8")
@@ -83,6 +83,8 @@ def _machine(table: _Table, default_name: str) -> Machine:
     cards = [cards] if isinstance(cards, dict) else cards
     if not isinstance(cards, list) or not all(isinstance(card, dict) for card in cards):
         raise _Mistake("each GPU needs a [[gpu]] section of its own, with its name and vram.")
+    if len(cards) > _MOST_GPUS:
+        raise _Mistake(f"it has {len(cards):,} GPUs. The engine can use {_MOST_GPUS} at most.")
     return Machine(
         name=table.read("name") or default_name,
         os=system,
@@ -93,14 +95,14 @@ def _machine(table: _Table, default_name: str) -> Machine:
         gpus=usable_gpus(
             [_gpu(_Table(card, _GPU_KEYS), index, system) for index, card in enumerate(cards)]
         ),
-        ram_bandwidth=table.read("ram_bandwidth", parse_bandwidth),
-        disk=Disk(bandwidth=table.read("disk_bandwidth", parse_bandwidth)),
+        ram_bandwidth=table.read("ram_bandwidth", _bandwidth),
+        disk=Disk(bandwidth=table.read("disk_bandwidth", _bandwidth)),
     )
 
 
 def _gpu(table: _Table, index: int, system: System) -> Gpu:
     name = table.read("name") or f"GPU {index}"
-    vram = table.read("vram", parse_size, '"8GiB"')
+    vram = table.read("vram", _size, '"8GiB"')
     used = table.read("vram_used", _size_or_zero)
     if used is not None and used > vram:
         raise _Mistake("vram_used is more than vram. Correct one of them.")
@@ -111,11 +113,23 @@ def _gpu(table: _Table, index: int, system: System) -> Gpu:
         vram=vram,
         vram_used=_VRAM_USED[system] if used is None else used,
         device=f"{backend}{index}",
-        bandwidth=table.read("bandwidth", parse_bandwidth),
+        bandwidth=table.read("bandwidth", _bandwidth),
         compute_capability=table.read("compute_capability", _version),
         integrated=table.read("integrated", _truth),
         link=table.read("link", parse_link),
     )
+
+
+def _size(text: str) -> int:
+    if not MiB <= (size := parse_size(text)) <= _LARGEST_SIZE:
+        raise BadInput(f"no machine has {text}. Write it like 32GiB.")
+    return size
+
+
+def _bandwidth(text: str) -> float:
+    if not _BANDWIDTHS[0] <= (speed := parse_bandwidth(text)) <= _BANDWIDTHS[1]:
+        raise BadInput(f"no machine moves {text}. Write it like 192GB/s or 550MB/s.")
+    return speed
 
 
 def _size_or_zero(text: str) -> int:

@@ -24,7 +24,8 @@ _BLOCKS = {quant.number: (quant.values, quant.size) for quant in QUANTS.values()
 _LONGEST_KEPT_ARRAY = 1024  # per-layer arrays are shorter, vocabularies longer
 # Far above any real model, and low enough that a damaged count fails at once.
 _MOST_ENTRIES = 2**16
-_MOST_STRINGS = 2**22
+_MOST_STRINGS = 2**22  # in all long arrays together
+_MOST_KEPT_ITEMS = 2**17  # in all short arrays together
 _LARGEST_HEADER = 256 * MiB
 _READ_AHEAD = MiB
 _SAMPLE = 256  # bytes at each end of a long array of strings, by which it is known again
@@ -123,7 +124,7 @@ class _Reader:
     def __init__(self, stream: BinaryIO, file_size: int, name: str, seen: Vocabularies) -> None:
         self._stream, self._file_size, self._name, self._seen = stream, file_size, name, seen
         self._data, self._start = bytearray(), 0  # what was read since the last jump, and where
-        self.position = 0
+        self.position = self._kept_items = self._skipped_strings = 0
 
     def damaged(self, detail: str) -> BadInput:
         return BadInput(f"{self._name} has a damaged header: {detail}. Download it again.")
@@ -159,8 +160,14 @@ class _Reader:
         (kind,) = self._unpack("I")
         length = self.count("array items", _MOST_STRINGS if kind == _STRING else _LARGEST_HEADER)
         if length <= _LONGEST_KEPT_ARRAY:
+            self._kept_items += length
+            if self._kept_items > _MOST_KEPT_ITEMS:
+                raise self.damaged(f"its short arrays hold over {_MOST_KEPT_ITEMS:,} items")
             return tuple(self._scalar(kind) for _ in range(length))
         if kind == _STRING:
+            self._skipped_strings += length
+            if self._skipped_strings > _MOST_STRINGS:
+                raise self.damaged(f"its arrays hold over {_MOST_STRINGS:,} strings")
             self._skip_strings(length)
         else:
             self._move(self.position + length * struct.calcsize("<" + self._code(kind)))

@@ -115,6 +115,8 @@ def shape_of(model: Model) -> Shape:
             f"{blocks:,} layers and a context of {keys.number('context_length'):,}. "
             "Download it again, or name another file."
         )
+    if flaw := _contradiction(model, keys, blocks):
+        raise BadInput(f"{model.path} has a damaged header: {flaw}. Download it again.")
     tables = tables_on_demand(model)
     loaded = [tensor for tensor in model.tensors.values() if tensor not in tables]
     by_block, main = _by_block(loaded), range(main_blocks)
@@ -152,6 +154,22 @@ def shape_of(model: Model) -> Shape:
         own = (_layer(keys, i, by_block[i], is_draft=True) for i in range(main_blocks, blocks))
         return replace(shape, draft_layers=tuple(own))
     return _with_draft_file(shape, model.draft) if model.draft else shape
+
+
+def _contradiction(model: Model, keys: Keys, blocks: int) -> str | None:
+    """Name a count that cannot go with the tensors. Recurrent models rightly have no heads."""
+    heads, used = (
+        max(keys.number(key, index) for index in range(blocks))
+        for key in ("attention.head_count", "expert_used_count")
+    )
+    experts, tensors = keys.number("expert_count"), model.tensors.values()
+    if not keys.number("embedding_length"):
+        return "it gives the layers a width of 0"
+    if not heads and any(".attn_q" in tensor.name for tensor in tensors):
+        return "it gives the attention layers 0 heads"
+    if any(map(holds_experts, tensors)) and not 0 < used <= experts:
+        return f"it says that a token uses {used:,} of {experts:,} experts"
+    return None
 
 
 def _with_draft_file(shape: Shape, draft: File) -> Shape:
