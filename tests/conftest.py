@@ -27,6 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """No test sees the user's own files. Those of `granite` stay, to be shared with the README."""
+    os.environ["TIGHTFIT_OWN_MODELS_ONLY"] = "1"  # nor the models of their other tools
     users_own = dict(os.environ)
     os.environ["TIGHTFIT_HOME"] = str(tmp_path_factory.mktemp("home"))
     return users_own

@@ -127,6 +127,13 @@ class _Handler(QuietHandler):
             return self._answer(302, headers={"Location": f"/cdn{self.path}"})
         return self._send_file(route["name"], files[route["name"]])
 
+    def do_HEAD(self) -> None:
+        """Answer huggingface_hub's own downloader, which fills its cache."""
+        route = _ROUTE.fullmatch(unquote(urlsplit(self.path).path))
+        content = self.hub.repos[route["repo"].lower()][route["name"]]
+        headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": "c" * 40}
+        self._answer(200, headers=headers | {"Content-Length": str(len(content))})
+
     def _note(self, path: str) -> None:
         self.hub.requests.append(path)
         self.hub.credentials |= {self.headers[key] for key in ("Authorization", "Cookie")} - {None}

@@ -20,9 +20,26 @@ COMMANDS = (
     "bench",
     "doctor",
     "pull",
+    "models",
     "engine",
     "conversations",
 )
+# What people who know Ollama or Docker type.
+_GUESSES = {
+    **dict.fromkeys(("list", "ls", "model", "images"), "`tightfit models` lists the models."),
+    **dict.fromkeys(("rm", "remove", "delete"), "`tightfit models remove MODEL` removes a model."),
+    "download": "`tightfit pull MODEL` downloads a model.",
+    "show": "`tightfit plan MODEL` shows how a model would run.",
+    "ps": "A running server shows its loaded models on its page /tightfit, and `tightfit models` "
+    "lists those on disk.",
+    "stop": "Ctrl-C stops a server, and `tightfit serve --idle-unload` unloads idle models.",
+}
+
+
+def refuse_guess(ctx: click.Context, name: str) -> None:
+    """Name the right command in place of one that other tools have."""
+    if name in _GUESSES and not ctx.resilient_parsing:
+        ctx.fail(f"No such command {name!r}. {_GUESSES[name]}")
 
 
 class _Commands(click.Group):
@@ -33,6 +50,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
+            refuse_guess(ctx, cmd_name)
             return None
         command: click.Command = getattr(
             importlib.import_module(f".{cmd_name}", __name__), cmd_name

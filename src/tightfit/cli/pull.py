@@ -15,7 +15,8 @@ from tightfit.report.progress import terminal_progress
 def pull(model: str, verify: bool, as_json: bool) -> None:
     """Download or update MODEL, and print its path.
 
-    MODEL is org/repo[:QUANT] on Hugging Face, or a folder of safetensors to convert.
+    MODEL is org/repo[:QUANT] on Hugging Face, ms://org/repo[:QUANT] on ModelScope, a name that
+    `tightfit models` lists, or a folder of safetensors to convert.
     """
     with terminal_progress() as progress:
         pulled = pull_model(model, progress, verify=verify)

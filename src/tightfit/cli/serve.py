@@ -97,7 +97,8 @@ def _entries(models: tuple[str, ...], values: dict[str, Any]) -> tuple[dict[str,
     if entries := [Entry({"model": each}, (each,)) for each in models] or stored_entries(say):
         return {}, entries
     raise click.UsageError(
-        "No model is stored. Name a MODEL, or a file of them with --config or --from."
+        "No model is stored. Name a MODEL, or a file of them with --config or --from. "
+        "`tightfit models` lists those of other tools."
     )
 
 

@@ -19,10 +19,10 @@ from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.model.drafts import drafts_for
 from tightfit.model.header import read_header
-from tightfit.model.locate import locate
+from tightfit.model.locate import locate, open_if_here
 from tightfit.model.model import File, Model, load_projector
+from tightfit.model.progress import SILENT
 from tightfit.model.spec import HubSpec, parse_spec
-from tightfit.model.store import Shelf
 from tightfit.plan.plan import Capabilities
 
 
@@ -106,8 +106,7 @@ def _named(launch: Launch) -> Model | None:
         spec = parse_spec(launch.model)
     except BadInput:
         return None
-    stored = isinstance(spec, HubSpec) and Shelf.of_repo(spec.repo).find(spec.quant)
-    return locate(launch.model, download=False) if stored else None
+    return open_if_here(spec, SILENT) if isinstance(spec, HubSpec) else None
 
 
 def _no_model(launch: Launch) -> Finding:

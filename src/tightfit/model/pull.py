@@ -1,15 +1,24 @@
 """What `tightfit pull` does: bring a stored model up to date, and check it again on request."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.model.choose import first_offer
 from tightfit.model.disk import explain_failures, sha256_of, size_of
-from tightfit.model.locate import locate
+from tightfit.model.locate import locate, resolve
 from tightfit.model.model import Model
+from tightfit.model.other_tools import copies_of
+from tightfit.model.other_tools.foreign import ForeignModel, stated_checksum
+from tightfit.model.own import OwnModel
 from tightfit.model.progress import Progress
-from tightfit.model.spec import HubSpec, parse_spec
+from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf
+
+if TYPE_CHECKING:
+    from tightfit.model.hub.repository import RemoteFile
 
 
 @dataclass(frozen=True)
@@ -35,39 +44,93 @@ class Pulled:
 
 
 def pull(spec: str, progress: Progress, *, verify: bool = False) -> Pulled:
-    source = parse_spec(spec)
+    source = resolve(spec, progress.note)
     if isinstance(source, HubSpec):
-        shelf, quant = Shelf.of_repo(source.repo), source.quant
-    else:
-        shelf, quant = Shelf.of_folder(source), ""
-    # Before the update, which would mend a short file without a word, and checks what it fetches.
-    if verify and (stored := shelf.entries().get(quant.lower())):
+        return _pull_from_hub(source, progress, verify)
+    if isinstance(source, ForeignModel):
+        return _in_place(source, progress, verify)
+    shelf = source.shelf if isinstance(source, OwnModel) else Shelf.of_folder(source)
+    if verify and (stored := shelf.entries().get("")):
         _verify(shelf, stored, spec, progress)
-    if isinstance(source, HubSpec):
-        entry = _update(source, shelf, progress)
-        return Pulled(shelf.open(entry), entry)
-    model = locate(spec, progress)
-    converted = shelf.find(quant) if model.path.is_relative_to(shelf.folder) else None
+    model = source.open(progress) if isinstance(source, OwnModel) else locate(spec, progress)
+    converted = shelf.find("") if model.path.is_relative_to(shelf.folder) else None
     if verify and not converted:
-        raise BadInput(
-            f"{spec} is a local GGUF model, so there is no checksum to verify it against. "
-            "Give --verify the org/repo[:QUANT] that was pulled."
-        )
+        raise _no_checksum(spec)
     return Pulled(model, converted)
 
 
-def _update(source: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
+def _pull_from_hub(source: HubSpec, progress: Progress, verify: bool) -> Pulled:
     from tightfit.model.hub.fetch import fetch
     from tightfit.model.web import Unreachable
 
+    shelf = Shelf.of_repo(source.repo)
+    recorded = shelf.entries().get(source.quant.lower())
+    # Before the update, which would mend a short file without a word, and checks what it fetches.
+    if verify and recorded:
+        _verify(shelf, recorded, str(source), progress)
+    if not recorded and (pulled := _current_copy(source, progress, verify)):
+        return pulled
     stored = shelf.find(source.quant)
     try:
-        return fetch(source, shelf, progress)
+        entry = fetch(source, shelf, progress)
     except Unreachable as error:
         if not stored:
             raise
         progress.note(f"{error.cause} Keeping the stored copy, which may not be the newest.")
-        return stored
+        entry = stored
+    return Pulled(shelf.open(entry), entry)
+
+
+def _current_copy(source: HubSpec, progress: Progress, verify: bool) -> Pulled | None:
+    """Return another tool's copy, unless the hub says that its files are other ones."""
+    from tightfit.model.hub.repository import open_repository
+
+    if not (copies := copies_of(source, progress.note)):
+        return None
+    if not (copy := copies[0]).repo:
+        return _in_place(copy, progress, verify)
+    try:
+        files = open_repository(source).files
+        quant = source.quant or copy.quant
+        published = [files[name] for name in first_offer(files).choose(quant, source.repo).files]
+    except TightfitError as error:
+        progress.note(f"The copy from {copy.tool} is not compared with the hub's. {error}")
+        return _in_place(copy, progress, verify)
+
+    def is_same(path: Path, file: "RemoteFile") -> bool:
+        if size_of(path) != file.size:
+            return False
+        stated = None if verify else stated_checksum(path)
+        return file.is_git_blob or file.checksum == (stated or sha256_of(path, progress))
+
+    for copy in copies:
+        with suppress(OSError, BadInput):
+            if len(copy.shards) == len(published) and all(map(is_same, copy.shards, published)):
+                return Pulled(copy.use(progress), None)
+        progress.note(f"The copy from {copy.tool} is damaged or outdated, and is left as it is.")
+    return None
+
+
+def _in_place(copy: ForeignModel, progress: Progress, verify: bool) -> Pulled:
+    model = copy.use(progress)
+    for path in copy.files if verify else ():
+        if not (stated := stated_checksum(path)):
+            raise _no_checksum(copy.name)
+        if (found := sha256_of(path, progress)) != stated:
+            raise TightfitError(
+                f"{path} is damaged: its SHA-256 is {found}, and should be {stated}. "
+                f"To repair it, {copy.removal}, and download it again."
+            )
+    if verify:
+        progress.note(f"SHA-256 verified: {len(copy.files)} of {len(copy.files)} files.")
+    return Pulled(model, None)
+
+
+def _no_checksum(spec: str) -> BadInput:
+    return BadInput(
+        f"{spec} is a local GGUF model, so there is no checksum to verify it against. "
+        "Give --verify the org/repo[:QUANT] that was pulled."
+    )
 
 
 def _verify(shelf: Shelf, entry: Entry, spec: str, progress: Progress) -> None:

@@ -1,4 +1,4 @@
-"""Tell what the MODEL argument names: something on disk, or a repository on a hub."""
+"""Tell what the MODEL argument names: a path, a repository on a hub, or a known model."""
 
 import re
 from dataclasses import dataclass
@@ -20,11 +20,12 @@ _ADDRESS = re.compile(
 # The pages of a repository that name a branch, and perhaps a file or a folder in it.
 _BROWSING = re.compile(r"/(?:resolve|blob|tree|file/view)/(?P<branch>[^/]+)/?(?P<path>.*)")
 _OVERVIEWS = ("", "/summary", "/files", "/repo")
+_NO_NAME = re.compile(r"^[./~]|^[A-Za-z]:/|\\|://")
 _NO_REPOSITORY = re.compile(r"--|\.\.|\.git$")
 _WEIGHTS_ENDINGS = (".safetensors", ".bin")
 _WAYS = (
     "Name a .gguf or .ninfer file, a folder that holds one, org/repo[:QUANT] on Hugging Face, "
-    "or ms://org/repo[:QUANT] on ModelScope."
+    "ms://org/repo[:QUANT] on ModelScope, or a model that `tightfit models` lists."
 )
 
 
@@ -41,11 +42,14 @@ class HubSpec:
         return f"{self.repo}:{self.quant}" if self.quant else self.repo
 
 
-def parse_spec(text: str) -> Path | HubSpec:
-    """Return the path, if it exists, or else the repository."""
+def parse_spec(text: str) -> Path | HubSpec | str:
+    """Return the path if it exists, else the repository, else the text as a name to look up."""
     if source := existing_path(text) or hub_spec(text):
         return source
-    raise missing(text)
+    is_file = text.lower().endswith((*model_endings(), *_WEIGHTS_ENDINGS)) and ":" not in text
+    if is_file or not text.strip() or _NO_NAME.search(text):  # a mistyped path finds no other model
+        raise missing(text)
+    return text
 
 
 def missing(text: str) -> BadInput:

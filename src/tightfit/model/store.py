@@ -10,8 +10,8 @@ and never sees shards of two revisions.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -52,19 +52,32 @@ class Entry:
 
 
 class Shelf:
-    def __init__(self, name: str) -> None:
-        self.folder = home() / "models" / safe_name(name)
-        self._record = self.folder / "record.json"
+    def __init__(self, name: str, repo: str = "") -> None:
+        self.folder = store_folder() / safe_name(name)
+        self._record, self._repo = self.folder / "record.json", repo
 
     @classmethod
     def of_repo(cls, repo: str) -> "Shelf":
         # The hubs ignore case, and no address has "--".
-        return cls(repo.lower().replace("://", "--").replace("/", "--"))
+        return cls(repo.lower().replace("://", "--").replace("/", "--"), repo)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Shelf":
         folder = folder.resolve()
         return cls(f"{folder.name[:48]}@{fingerprint(str(folder))}")
+
+    @property
+    def repo(self) -> str:
+        """Return its address as it was first typed, or nothing for a converted folder."""
+        if "@" in self.folder.name or "--" not in self.folder.name:
+            return ""
+        *hub, owner, name = self.folder.name.split("--")
+        lower = f"{ON_MODELSCOPE if hub else ''}{owner}/{name}"
+        with suppress(OSError, ValueError, KeyError, TypeError):  # earlier releases kept none
+            typed = str(json.loads(self._record.read_bytes())["repo"])
+            if Shelf.of_repo(typed).folder == self.folder:
+                return typed
+        return self._repo or lower
 
     def place(self, label: str, content: object) -> Path:
         """The folder for one version of what `label` names."""
@@ -94,8 +107,11 @@ class Shelf:
         """The stored model, if all its files are there at full length."""
         entry = self.entries().get(quant.lower())
         with explain_failures(self.folder):
-            whole = entry and all(size_of(self.path(file)) == file.size for file in entry.files)
+            whole = entry and all(map(self.holds, entry.files))
         return entry if whole else None
+
+    def holds(self, file: StoredFile) -> bool:
+        return size_of(self.path(file)) == file.size
 
     def path(self, file: StoredFile) -> Path:
         return self.folder / file.path
@@ -114,8 +130,11 @@ class Shelf:
             ) from error
 
     @contextmanager
-    def writing(self, progress: Progress) -> Iterator[None]:
-        """Keep other writers out, and turn the disk's failures into messages."""
+    def writing(self, progress: Progress | None) -> Iterator[None]:
+        """Keep other writers out, and turn the disk's failures into messages.
+
+        Without a `progress` to tell, it does not wait for another writer.
+        """
         from filelock import FileLock, Timeout
 
         with explain_failures(self.folder):
@@ -124,6 +143,10 @@ class Shelf:
             try:
                 lock.acquire(blocking=False)
             except Timeout:
+                if not progress:
+                    raise TightfitError(
+                        f"Another tightfit is writing to {self.folder}. Stop it, or wait for it."
+                    ) from None
                 progress.note(f"Waiting for another tightfit that is writing to {self.folder}.")
                 lock.acquire()
             try:
@@ -137,21 +160,38 @@ class Shelf:
         entries = {name: entry if old.quant == entry.quant else old for name, old in before.items()}
         entries |= {quant.lower(): entry for quant in quants}
         if entries != before:
-            models = {quant: asdict(each) for quant, each in entries.items()}
-            record = {"version": FORMAT_VERSION, "models": models}
-            with file_ops.replacing(self._record, partial_path(self._record)) as partial:
-                partial.write_bytes(json.dumps(record).encode())
+            self.write(entries)
         # By label, to catch unfinished downloads of older revisions but not those of other quants.
-        labels = {_label(name) for name in _places([entry])}
-        stale = {place.name for place in self.folder.glob("*@*") if _label(place.name) in labels}
-        for name in (stale | _places(before.values())) - _places(entries.values()):
+        labels = {label_of(name) for name in places_of([entry])}
+        stale = {place.name for place in self.folder.glob("*@*") if label_of(place.name) in labels}
+        for name in (stale | places_of(before.values())) - places_of(entries.values()):
             file_ops.discard_folder(self.folder / safe_name(name))
+
+    def write(self, entries: Mapping[str, Entry]) -> None:
+        """Replace the record. Call while `writing`."""
+        if not entries:
+            file_ops.remove(self._record)
+            return
+        models = {quant: asdict(each) for quant, each in entries.items()}
+        record = {"version": FORMAT_VERSION, "repo": self.repo, "models": models}
+        with file_ops.replacing(self._record, partial_path(self._record)) as partial:
+            partial.write_bytes(json.dumps(record).encode())
+
+    def discard_if_empty(self) -> None:
+        with suppress(OSError):
+            if {path.name for path in self.folder.iterdir()} <= {"lock"}:
+                file_ops.discard_folder(self.folder)
+
+
+def store_folder() -> Path:
+    return home() / "models"
 
 
 def stored_models(say: Callable[[str], None]) -> Iterator[tuple[Model, tuple[str, ...]]]:
     """Yield each whole model with the names that would fetch it. `say` is told of the others."""
-    for record in sorted((home() / "models").glob("*/record.json")):
-        shelf, repo = Shelf(record.parent.name), _address(record.parent.name)
+    for record in sorted(store_folder().glob("*/record.json")):
+        shelf = Shelf(record.parent.name)
+        repo = (shelf.repo or record.parent.name).lower()
         try:
             entries = shelf.entries()
             for entry in dict.fromkeys(entries.values()):
@@ -171,14 +211,9 @@ def fingerprint(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
-def _address(shelf: str) -> str:
-    *hub, owner, name = ["", *shelf.split("--")]
-    return f"{ON_MODELSCOPE * (hub[-1:] == ['ms'])}{owner}/{name}".lstrip("/")
+def places_of(entries: Iterable[Entry]) -> set[str]:
+    return {safe_name(file.path.partition("/")[0]) for entry in entries for file in entry.files}
 
 
-def _places(entries: Iterable[Entry]) -> set[str]:
-    return {file.path.partition("/")[0] for entry in entries for file in entry.files}
-
-
-def _label(place: str) -> str:
+def label_of(place: str) -> str:
     return place.rpartition("@")[0]

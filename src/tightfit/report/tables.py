@@ -50,8 +50,13 @@ def markdown_table(table: Table) -> Iterator[str]:
         yield f"| {' | '.join(padded)} |"
 
 
+def one_line(text: str) -> str:
+    """Replace the characters that would break a line or steer a terminal."""
+    return _CONTROLS.sub(" ", text)
+
+
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", _CONTROLS.sub(" ", text))
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
 def as_csv(run: Run) -> str:

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineRefusal
+from tightfit.families import family_of
 from tightfit.model.quants import QUANTS
 from tightfit.runtime.sharing import size_of
 from tightfit.server.apis import ollama
@@ -136,7 +137,7 @@ def _details(runner: Runner) -> Json:
     commonest = max(by_type, key=by_type.__getitem__, default=-1)
     return {
         "parent_model": "",
-        "format": model.path.suffix.removeprefix(".").lower(),
+        "format": family_of(model).ending.removeprefix("."),
         "family": model.architecture,
         "families": [model.architecture],
         "parameter_size": f"{parameters / 1e9:.1f}B"

@@ -1,0 +1,160 @@
+"""What is on the store's shelves, unfinished downloads included, and how one is removed."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tightfit import file_ops
+from tightfit.errors import BadInput, TightfitError
+from tightfit.model.conversion import QUANT
+from tightfit.model.local import LocalModel, Say, entries_of, files_below
+from tightfit.model.model import Model
+from tightfit.model.progress import Progress
+from tightfit.model.spec import HubSpec
+from tightfit.model.store import Entry, Shelf, label_of, places_of, store_folder
+
+TIGHTFIT = "tightfit"
+_SIDE_FILES = ("mmproj", "mtp")
+_DEPTH = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnModel(LocalModel):
+    tool: str = TIGHTFIT
+    shelf: Shelf
+    entry: Entry | None = None  # none for what the record does not list
+    places: frozenset[str] = frozenset()  # its folders on the shelf, some perhaps shared
+    is_unfinished: bool = False
+
+    @property
+    def spec(self) -> HubSpec | None:
+        return HubSpec(self.repo, self.quant) if self.repo else None
+
+    def open(self, progress: Progress) -> Model:
+        if self.problem or not self.entry:
+            raise BadInput(self.problem)
+        return self.shelf.open(self.entry)
+
+    def is_copy_of(self, other: LocalModel) -> bool:
+        """The store holds nothing twice, though two converted folders may have one name."""
+        return self == other if isinstance(other, OwnModel) else super().is_copy_of(other)
+
+    def remove(self) -> int:
+        """Delete the files that no other model needs, and return how many bytes that freed."""
+        shelf = self.shelf
+        with shelf.writing(None):
+            is_record_damaged = not (self.entry or self.is_unfinished)
+            entries = {} if is_record_damaged else shelf.entries()
+            kept = {quant: each for quant, each in entries.items() if each != self.entry}
+            names = sorted(self.places - places_of(kept.values()))
+            doomed = [shelf.folder / name for name in names if (shelf.folder / name).exists()]
+            before = _bytes_in(shelf.folder)
+            _refuse_if_in_use(self.name, doomed)
+            moved = _set_aside(self.name, doomed)
+            shelf.write(kept)
+            for place in moved:
+                (file_ops.remove if place.is_symlink() else file_ops.discard_folder)(place)
+            freed = before - _bytes_in(shelf.folder)
+        if left := [place for place in moved if place.exists()]:
+            raise TightfitError(f"Cannot remove all of {left[0]}. Check its permissions.")
+        shelf.discard_if_empty()
+        return freed
+
+
+def own_models(say: Say) -> Iterator[OwnModel]:
+    for folder in entries_of(store_folder(), say):
+        yield from _on_shelf(Shelf(folder.name), say)
+
+
+def _on_shelf(shelf: Shelf, say: Say) -> Iterator[OwnModel]:
+    places = {path.name for path in entries_of(shelf.folder, say) if "@" in path.name}
+    repo = shelf.repo
+    title = repo or label_of(shelf.folder.name) or shelf.folder.name
+    try:
+        entries = dict.fromkeys(shelf.entries().values())
+    except TightfitError as error:
+        yield replace(_loose(shelf, title, places), repo=repo, problem=str(error))
+        return
+    for entry in entries:
+        lacking = [file for file in entry.files if not shelf.holds(file)]
+        yield OwnModel(
+            name=f"{title}:{entry.quant}",
+            shards=tuple(map(shelf.path, entry.shards)),
+            projector=shelf.path(entry.projector) if entry.projector else None,
+            draft=shelf.path(entry.draft) if entry.draft else None,
+            repo=repo,
+            quant=entry.quant,
+            problem=f"{shelf.path(lacking[0])} is missing or cut short. Pull it again."
+            if lacking
+            else None,
+            shelf=shelf,
+            entry=entry,
+            places=frozenset(places_of([entry])),
+        )
+    unfinished: dict[str, set[str]] = defaultdict(set)
+    for place in sorted(places - places_of(entries), key=lambda p: label_of(p) in _SIDE_FILES):
+        quant = QUANT if label_of(place) == "sources" else label_of(place)
+        unfinished[next(iter(unfinished), "") if quant in _SIDE_FILES else quant].add(place)
+    for quant, its_places in unfinished.items():
+        is_update = not quant or any(entry.quant == quant for entry in entries)
+        name = (f"{title}:{quant}" if quant else title) + ".part" * is_update
+        problem = "It is unfinished. The command that started it resumes it."
+        model = _loose(shelf, name, its_places)
+        yield replace(model, repo=repo, quant=quant, problem=problem, is_unfinished=True)
+
+
+def _loose(shelf: Shelf, name: str, places: set[str]) -> OwnModel:
+    files = [file for place in sorted(places) for file in _files_in(shelf.folder / place)]
+    return OwnModel(name=name, shards=tuple(files), shelf=shelf, places=frozenset(places))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return list(files_below(folder, _DEPTH, lambda message: None).values())
+
+
+def _bytes_in(shelf: Path) -> int:
+    """Count what deleting would free, which leaves out whatever a link leads to."""
+    places = [path for path in shelf.glob("*@*") if not path.is_symlink()]
+    statuses = [file.lstat() for place in places for file in _files_in(place)]
+    return sum(status.st_size for status in statuses if status.st_nlink == 1)
+
+
+def _refuse_if_in_use(name: str, places: Sequence[Path]) -> None:
+    """Look for a reader, which would keep the space and fail at its next load."""
+    if sys.platform == "win32":  # where the rename fails, and listing handles can hang
+        return
+    import psutil
+
+    files = {str(file.resolve()) for place in places for file in _files_in(place)}
+    for process in psutil.process_iter() if files else ():
+        with suppress(psutil.Error, OSError):
+            held = {file.path for file in process.open_files()}
+            if sys.platform == "linux":  # llama.cpp closes a file once it is mapped
+                held |= {mapping.path for mapping in process.memory_maps()}
+            if held & files:
+                raise TightfitError(
+                    f"{name} is in use by {process.name()} (process {process.pid}), and was not "
+                    "removed. Stop that program first."
+                )
+
+
+def _set_aside(name: str, places: Sequence[Path]) -> list[Path]:
+    """Rename all the folders or none, so that one open shard does not leave half a model."""
+    moved: dict[Path, Path] = {}
+    try:
+        for place in places:
+            aside = place.with_name(f"{place.name}-removed")
+            file_ops.discard_folder(aside)
+            file_ops.rename(place, aside)
+            moved[place] = aside
+    except OSError as error:
+        for place, aside in moved.items():
+            file_ops.rename(aside, place)
+        raise TightfitError(
+            f"{name} was not removed: {error.strerror} ({error.filename}). Stop any program "
+            "that uses it, and check the permissions."
+        ) from error
+    return list(moved.values())

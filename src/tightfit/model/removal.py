@@ -1,0 +1,60 @@
+"""Decide which models `tightfit models remove` means. Only tightfit's own can be among them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tightfit.errors import BadInput
+from tightfit.model.local import LocalModel, Say, named, only_one
+from tightfit.model.locate import local_models
+from tightfit.model.other_tools.foreign import ForeignModel
+from tightfit.model.own import OwnModel
+from tightfit.model.spec import existing_path, hub_spec
+from tightfit.model.store import Shelf
+
+
+def to_remove(names: Sequence[str], say: Say) -> list[OwnModel]:
+    """Return the models, or refuse all if one name is unknown, ambiguous or another tool's."""
+    models = local_models(say)
+    chosen: list[OwnModel] = []
+    for name in names:
+        if not (matches := _matches(name, models)):
+            raise BadInput(
+                f"{name!r} is no model that tightfit stores. `tightfit models` lists them."
+            )
+        model = only_one(name, matches)
+        if isinstance(model, ForeignModel):
+            raise BadInput(
+                f"{model.name} belongs to {model.tool}, whose files tightfit never changes. "
+                f"To remove it, {model.removal}."
+            )
+        assert isinstance(model, OwnModel)
+        if all(model.files != each.files for each in chosen):
+            chosen.append(model)
+    return chosen
+
+
+def _matches(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
+    if (path := existing_path(name)) and (found := _at(path, models)):
+        return found
+    if not (spec := hub_spec(name)):
+        return named(name, models)
+    stored = [
+        each
+        for each in models
+        if isinstance(each, OwnModel) and each.entry and each.repo.lower() == spec.repo.lower()
+        if not spec.quant or each.shelf.entries().get(spec.quant.lower()) == each.entry
+    ]
+    return [*stored] or named(str(spec), models) or named(name, models)
+
+
+def _at(path: Path, models: Sequence[LocalModel]) -> list[LocalModel]:
+    """Find a model by one of its shards, by its shelf, or by the folder it was converted from."""
+    real = os.path.realpath(path)
+    shelves = (real, os.path.realpath(Shelf.of_folder(path).folder))
+    return [
+        each
+        for each in models
+        if path.absolute() in each.shards
+        or (isinstance(each, OwnModel) and os.path.realpath(each.shelf.folder) in shelves)
+    ]
