@@ -24,10 +24,10 @@ def main() -> None:
         losses, spills, most_trials = [], 0, 0
         for seed in seeds:
             rig = make(seed)
-            winner, ledger = rig.tune(seed, args.trials)
+            winner, results = rig.tune(seed, args.trials)
             losses.append(rig.turn(winner.candidate) / rig.best_turn() - 1 if winner else math.inf)
             spills += bool(winner and rig.spills(winner.candidate))
-            most_trials = max(most_trials, len(ledger.trials))
+            most_trials = max(most_trials, len(results.trials))
         print(
             f"{name}: {sum(loss <= 0.03 for loss in losses)} of {args.seeds} within 3%, "
             f"at worst {max(losses):.1%} slower, {spills} spilling, at most {most_trials} trials"

@@ -15,7 +15,7 @@ from statistics import fmean, stdev
 
 from harness import TIGHTFIT, bench, model_parser
 from tightfit.plan.turn import MIXES
-from tightfit.tune.trial import Outcome
+from tightfit.tune.trial import TrialOutcome
 
 FINALISTS = 3
 
@@ -32,7 +32,7 @@ def main() -> None:
 
     def turn(flags: str) -> float:
         row = bench(*model, "-p", "0", "-n", "0", "-pg", args.workload, "-r", "1", *flags.split())
-        seconds = MIXES["chat"].seconds(Outcome(row["prefill_tps"], row["decode_tps"]))
+        seconds = MIXES["chat"].seconds(TrialOutcome(row["prefill_tps"], row["decode_tps"]))
         print(f"{seconds:8.1f} s  {flags or 'tuned'}", flush=True)
         return seconds
 

@@ -11,9 +11,9 @@ from support.rigs import ALL, Restless, Rig, cliff_at_depth
 from tightfit.plan.turn import MIXES
 from tightfit.report import tuning as report
 from tightfit.tune.figures import figures_of
-from tightfit.tune.ledger import Ledger
+from tightfit.tune.results import TrialResults
 from tightfit.tune.search import search
-from tightfit.tune.trial import Axis, Outcome, Rung, Space
+from tightfit.tune.trial import Axis, Rung, Space, TrialOutcome
 
 CHANGE = {"knob": 1}
 ONE_CHANGE = Space(Rung({}, 0, 1), axes=[Axis("knob", [[CHANGE]])])
@@ -23,31 +23,35 @@ def scripted(plan, changed, most=math.inf, fill=False):
     """In the search the change halves a turn. The fresh trials take these seconds, or crash."""
 
     def taking(seconds):
-        return Outcome(1e12, 512 / seconds, spread=0.01) if seconds else Outcome(failure="no")
+        return (
+            TrialOutcome(1e12, 512 / seconds, spread=0.01)
+            if seconds
+            else TrialOutcome(failure="no")
+        )
 
     def trial(candidate, deep):
         return replace(taking(50 if candidate else 100), depth=9 * deep)
 
     fresh = {False: itertools.cycle(plan), True: itertools.cycle(changed)}
-    ledger = Ledger(
+    results = TrialResults(
         MIXES["chat"],
         trial,
-        lambda: most - len(ledger.trials),
+        lambda: most - len(results.trials),
         lambda candidate, _: taking(next(fresh[bool(candidate)])),
     )
-    return search(ONE_CHANGE, ledger, fill), ledger
+    return search(ONE_CHANGE, results, fill), results
 
 
-def figures(winner, ledger, start=None):
-    return figures_of(ledger, start or {}, winner)
+def figures(winner, results, start=None):
+    return figures_of(results, start or {}, winner)
 
 
 @pytest.fixture
 def verdict(monkeypatch):
     monkeypatch.setattr(report, "changes", lambda tuning, candidate: "--knob")
 
-    def words(winner, ledger, start=None):
-        tuning, profile = SimpleNamespace(ledger=ledger), figures(winner, ledger, start)
+    def words(winner, results, start=None):
+        tuning, profile = SimpleNamespace(results=results), figures(winner, results, start)
         return " ".join(report._verdict(tuning, winner, profile))
 
     return words
@@ -70,13 +74,13 @@ def test_a_real_gain_is_confirmed_at_about_its_size(noise, gain):
 
 
 def test_the_figures_come_from_interleaved_fresh_trials_alone(verdict):
-    winner, ledger = scripted([100], [80])
-    assert [trial.candidate for trial in ledger.trials if trial.fresh] == [CHANGE, {}] * 2
-    found = figures(winner, ledger)
+    winner, results = scripted([100], [80])
+    assert [trial.candidate for trial in results.trials if trial.fresh] == [CHANGE, {}] * 2
+    found = figures(winner, results)
     assert (found.before.trials, found.after.trials) == (2, 2)
     turns = found.before.turn_seconds, found.after.turn_seconds
     assert (*turns, found.gain) == pytest.approx((100, 80, 1.25))
-    assert "Chosen: --knob, at 1.25 times the speed in 2 fresh pairs" in verdict(winner, ledger)
+    assert "Chosen: --knob, at 1.25 times the speed in 2 fresh pairs" in verdict(winner, results)
 
 
 @pytest.mark.parametrize(
@@ -90,11 +94,11 @@ def test_the_figures_come_from_interleaved_fresh_trials_alone(verdict):
     ],
 )
 def test_a_gain_that_does_not_repeat_is_neither_kept_nor_reported(plan, changed, why, verdict):
-    winner, ledger = scripted(plan, changed)
-    found = figures(winner, ledger)
+    winner, results = scripted(plan, changed)
+    found = figures(winner, results)
     assert (winner.candidate, winner.deep.candidate, found.gain) == ({}, {}, None)
     assert found.after == found.before
-    assert f"Not kept: --knob. It seemed faster, but {why}" in verdict(winner, ledger)
+    assert f"Not kept: --knob. It seemed faster, but {why}" in verdict(winner, results)
 
 
 def test_a_stall_of_the_plan_neither_hides_a_gain_nor_swells_it():
@@ -114,54 +118,54 @@ def test_a_stall_of_the_change_does_not_hide_a_large_gain():
 
 
 def test_a_change_is_kept_without_a_gain_if_the_plan_crashes(verdict):
-    winner, ledger = scripted([None], [100])
-    found = figures(winner, ledger)
+    winner, results = scripted([None], [100])
+    found = figures(winner, results)
     assert (winner.candidate, found.before, found.gain) == (CHANGE, None, None)
-    assert "because the plan's settings failed. No gain" in verdict(winner, ledger)
+    assert "because the plan's settings failed. No gain" in verdict(winner, results)
 
 
 @pytest.mark.parametrize("fill", [False, True])
 def test_the_pairs_stay_within_the_time_and_without_them_nothing_is_kept(fill, verdict):
     kept = []
     for most in range(1, 12):
-        winner, ledger = scripted([100], [50], most, fill)
-        assert sum(not (fill and trial.deep) for trial in ledger.trials) <= most
-        assert bool(figures(winner, ledger).gain) == bool(winner.candidate)
-        assert winner.candidate or "a longer --time" in verdict(winner, ledger)
+        winner, results = scripted([100], [50], most, fill)
+        assert sum(not (fill and trial.deep) for trial in results.trials) <= most
+        assert bool(figures(winner, results).gain) == bool(winner.candidate)
+        assert winner.candidate or "a longer --time" in verdict(winner, results)
         kept.append(bool(winner.candidate))
     assert (kept[0], kept[-1]) == (False, True)
 
 
 def test_trials_that_grow_a_little_longer_do_not_cost_the_pairs():
     def trial(candidate, deep):
-        return Outcome(1e12, 2 if candidate else 1, spread=0.01, depth=9 * deep)
+        return TrialOutcome(1e12, 2 if candidate else 1, spread=0.01, depth=9 * deep)
 
     def trials_left():
-        return 8 - len(ledger.trials) - 0.3 * (len(ledger.trials) > 1)
+        return 8 - len(results.trials) - 0.3 * (len(results.trials) > 1)
 
-    ledger = Ledger(MIXES["chat"], trial, trials_left)
-    assert search(ONE_CHANGE, ledger).candidate == CHANGE
+    results = TrialResults(MIXES["chat"], trial, trials_left)
+    assert search(ONE_CHANGE, results).candidate == CHANGE
 
 
 def test_a_retreat_from_a_spill_is_kept_and_is_no_gain(verdict):
     rig = Rig(start=(ALL, 30), capacity=4800)
-    winner, ledger = rig.tune()
+    winner, results = rig.tune()
     start = rig.space().start.change
-    found = figures(winner, ledger, start)
+    found = figures(winner, results, start)
     assert not rig.spills(winner.candidate)
     assert (found.before, found.gain, found.after.trials) == (None, None, 1)
-    assert "No gain over the plan is confirmed" in verdict(winner, ledger, start)
+    assert "No gain over the plan is confirmed" in verdict(winner, results, start)
 
 
 def test_a_retreat_at_depth_does_not_inherit_the_gain_of_the_fuller_placement():
     seen = set()
     for seed, most in itertools.product(range(40), (14, 30)):
         rig = cliff_at_depth(seed)
-        winner, ledger = rig.tune(seed, most)
+        winner, results = rig.tune(seed, most)
         start = rig.space().start.change
-        if any(trial.deep and trial.fault for trial in ledger.trials):
-            pairs = sum(trial.fresh for trial in ledger.of(winner.candidate))
-            has_gain = figures(winner, ledger, start).gain is not None
+        if any(trial.deep and trial.fault for trial in results.trials):
+            pairs = sum(trial.fresh for trial in results.of(winner.candidate))
+            has_gain = figures(winner, results, start).gain is not None
             assert pairs >= 2 or not has_gain
             seen.add(has_gain)
     assert seen == {False, True}

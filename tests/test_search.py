@@ -7,9 +7,9 @@ import pytest
 
 from support.rigs import ALL, Rig, cliff_at_depth, cliff_elsewhere, slower_drafts
 from tightfit.plan.turn import MIXES
-from tightfit.tune.ledger import Ledger
+from tightfit.tune.results import TrialResults
 from tightfit.tune.search import search
-from tightfit.tune.trial import Axis, Outcome, Point, Rung, Space, has_collapsed
+from tightfit.tune.trial import Axis, Point, Rung, Space, TrialOutcome, has_collapsed
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,8 @@ def test_the_simulated_p2000_follows_its_owners_table(ngl, moe, prefill, decode)
 def test_twelve_noisy_trials_and_two_pairs_end_near_the_best_and_never_on_a_spill(make):
     for seed in range(100):
         rig = make(seed)
-        winner, ledger = rig.tune(seed)
-        assert len(ledger.trials) <= 12 + 2 * 2
+        winner, results = rig.tune(seed)
+        assert len(results.trials) <= 12 + 2 * 2
         assert not rig.spills(winner.candidate), seed
         assert rig.turn(winner.candidate) <= 1.03 * rig.best_turn(), seed
         assert winner.deep.outcome.depth
@@ -48,9 +48,9 @@ def test_twelve_noisy_trials_and_two_pairs_end_near_the_best_and_never_on_a_spil
 def test_with_fewer_trials_it_still_ends_on_no_spill_and_no_slower_than_the_plan(make, most_trials):
     for seed in range(50):
         rig = make(seed)
-        winner, ledger = rig.tune(seed, most_trials)
+        winner, results = rig.tune(seed, most_trials)
         start = rig.space().start.change
-        assert len(ledger.trials) <= most_trials
+        assert len(results.trials) <= most_trials
         assert not rig.spills(winner.candidate), seed
         assert rig.spills(start) or rig.turn(winner.candidate) <= 1.02 * rig.turn(start), seed
 
@@ -66,8 +66,8 @@ def test_a_start_that_already_spills_is_found_out(mix):
 
 def test_used_vram_that_stops_growing_is_an_overflow_though_the_speed_holds():
     rig = Rig(overflow="flattens", decode_by_experts=((0, 40), (1, 3)), noise=0.001)
-    winner, ledger = rig.tune()
-    assert "used VRAM stopped growing" in [trial.fault for trial in ledger.trials]
+    winner, results = rig.tune()
+    assert "used VRAM stopped growing" in [trial.fault for trial in results.trials]
     assert winner.candidate["moe"] == 31
 
 
@@ -87,12 +87,14 @@ def knob_search(speeds, noise, seed, most=math.inf, fails_deep=()):
     def trial(candidate, deep):
         value = candidate.get("knob", 0)
         if speeds[value] is None or (deep and value in fails_deep):
-            return Outcome(failure="it crashed")
-        return Outcome(1e9, speeds[value] * chance.gauss(1, noise), spread=noise, depth=9 * deep)
+            return TrialOutcome(failure="it crashed")
+        return TrialOutcome(
+            1e9, speeds[value] * chance.gauss(1, noise), spread=noise, depth=9 * deep
+        )
 
-    ledger = Ledger(MIXES["chat"], trial, lambda: most - len(ledger.trials))
+    results = TrialResults(MIXES["chat"], trial, lambda: most - len(results.trials))
     steps = [{"knob": value} for value in range(1, len(speeds))]
-    winner = search(Space(Rung({}, 0, 1), axes=[Axis("knob", [steps])]), ledger)
+    winner = search(Space(Rung({}, 0, 1), axes=[Axis("knob", [steps])]), results)
     return winner and winner.candidate.get("knob", 0)
 
 
@@ -105,28 +107,34 @@ def test_a_change_is_kept_only_when_its_gain_exceeds_the_noise():
 
 def test_a_gain_that_does_not_repeat_costs_one_more_pair_of_trials():
     turns = iter([153.2, 130.7, 131.7, 133.5])  # as measured, with a cold first trial
-    ledger = Ledger(MIXES["chat"], lambda *_: Outcome(1e9, 512 / next(turns)), lambda: 99)
-    ledger.run({})
-    assert not ledger.beats({"readers": 16}, {})
-    assert len(ledger.trials) == 4
+    results = TrialResults(
+        MIXES["chat"], lambda *_: TrialOutcome(1e9, 512 / next(turns)), lambda: 99
+    )
+    results.run({})
+    assert not results.beats({"readers": 16}, {})
+    assert len(results.trials) == 4
 
 
 def test_one_stalled_trial_neither_wins_a_change_nor_counts_as_noise():
     turns = {4: iter([200]), 2: iter([272.2, 131]), 1: iter([152.7])}
-    ledger = Ledger(
-        MIXES["chat"], lambda each, _: Outcome(1e9, 512 / next(turns[each["threads"]])), lambda: 99
+    results = TrialResults(
+        MIXES["chat"],
+        lambda each, _: TrialOutcome(1e9, 512 / next(turns[each["threads"]])),
+        lambda: 99,
     )
-    ledger.run({"threads": 4})
-    ledger.run({"threads": 2})
-    assert not ledger.beats({"threads": 1}, {"threads": 2})
-    assert ledger.noise < 0.05
+    results.run({"threads": 4})
+    results.run({"threads": 2})
+    assert not results.beats({"threads": 1}, {"threads": 2})
+    assert results.noise < 0.05
 
 
 def test_a_change_that_stalls_on_its_repeat_is_not_kept():
     turns = iter([100, 88, 100, 200])
-    ledger = Ledger(MIXES["chat"], lambda *_: Outcome(1e9, 512 / next(turns)), lambda: 99)
-    ledger.run({})
-    assert not ledger.beats({"pool": 2}, {})
+    results = TrialResults(
+        MIXES["chat"], lambda *_: TrialOutcome(1e9, 512 / next(turns)), lambda: 99
+    )
+    results.run({})
+    assert not results.beats({"pool": 2}, {})
 
 
 @pytest.mark.parametrize("share", [0.5, 0.75, 0.85])
@@ -137,8 +145,8 @@ def test_a_cold_first_trial_does_not_lose_the_plan_its_place(share, placed):
     rig.decode_by_experts = ((0, 40), (1, 1.8))
     space = rig.space() if placed else Space(rig.space().start, axes=rig.space().axes)
     for seed in range(50):
-        ledger = Ledger(MIXES["chat"], rig.trial_function(seed), lambda: math.inf)
-        assert rig.turn(search(space, ledger).candidate) <= 1.03 * rig.best_turn(), seed
+        results = TrialResults(MIXES["chat"], rig.trial_function(seed), lambda: math.inf)
+        assert rig.turn(search(space, results).candidate) <= 1.03 * rig.best_turn(), seed
 
 
 def test_a_path_is_followed_until_it_stops_gaining_or_crashes():
@@ -155,8 +163,8 @@ def test_a_gain_that_fails_at_depth_is_given_back():
 def test_without_time_for_depth_the_winner_says_so_and_with_fill_it_goes_deep_anyway():
     rig = Rig()
     assert rig.tune(most_trials=1)[0].deep is None
-    ledger = Ledger(MIXES["chat"], rig.trial_function(0), lambda: 1 - len(ledger.trials))
-    assert search(rig.space(), ledger, fill=True).deep.outcome.depth == 65_536
+    results = TrialResults(MIXES["chat"], rig.trial_function(0), lambda: 1 - len(results.trials))
+    assert search(rig.space(), results, fill=True).deep.outcome.depth == 65_536
 
 
 def test_attention_alone_is_no_collapse_but_a_gradual_spill_is():

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from tightfit.cli.bench import bench
 from tightfit.cli.tune import tune
 from tightfit.measure import shortcut, stretcher
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.sample import Sample
 from tightfit.measure.scratch import scratch_in
 from tightfit.measure.stretch import CannotStretch, stretch
@@ -31,10 +31,10 @@ from tightfit.settings import Goal
 from tightfit.tune import session
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal
-from tightfit.tune.lab import Lab
-from tightfit.tune.pace import Pace
 from tightfit.tune.probes import Probes, worth_stretching
-from tightfit.tune.trial import Outcome, has_collapsed
+from tightfit.tune.trial import TrialOutcome, has_collapsed
+from tightfit.tune.trial_runner import TrialRunner
+from tightfit.tune.trial_size import TrialSize
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 QUICK = ("-t", "1", "--context", "2k", "-r", "2", "--no-warmup")
@@ -48,7 +48,7 @@ def engine(model, folder, server=None, **pins):
     with scratch_in(folder) as scratch:
         running = launch(survey(load_model(model), goal, Setup(server)), goal, state_folder=folder)
         with engine_target(running) as target:
-            runner = Runner(target)
+            runner = WorkloadRunner(target)
             yield runner, Stretcher(running, runner, scratch), scratch
 
 
@@ -260,7 +260,10 @@ def test_tune_stretches_what_takes_minutes_or_does_not_fit_its_time(
     context, window, speed, seconds, is_worth
 ):
     deadline = time.monotonic() + seconds
-    assert worth_stretching(context, window, Pace(256, 4), Outcome(speed, 5), deadline) is is_worth
+    assert (
+        worth_stretching(context, window, TrialSize(256, 4), TrialOutcome(speed, 5), deadline)
+        is is_worth
+    )
 
 
 class SimulatedStretcher:
@@ -291,17 +294,19 @@ def test_probes_tell_a_spill_from_attention_and_from_a_busy_moment(spills, depth
         run=lambda workload, repetition: None,
         prompt=lambda length, repetition: [300] * length,
     )
-    terms = Pace(256, 4), Outcome(780, 10), math.inf, lambda depth: None
+    terms = TrialSize(256, 4), TrialOutcome(780, 10), math.inf, lambda depth: None
     outcome = Probes(runner, *terms, SimulatedStretcher(spills)).to_the_end()
     assert (outcome.depth, has_collapsed(outcome.curve)) == (depth, collapses)
 
 
 def lab_for(path, fill=False):
     goal, journal = Goal({"threads": 1, "context": 2048}), Journal("test")
-    found, journal.pace = survey(load_model(path), goal, Setup()), Pace(64, 4)
-    lab = Lab(Candidates(found, goal, found.plan(goal)), journal, time.monotonic() + 500, 30, fill)
-    lab.trial({}, False)
-    return lab
+    found, journal.trial_size = survey(load_model(path), goal, Setup()), TrialSize(64, 4)
+    trial_runner = TrialRunner(
+        Candidates(found, goal, found.plan(goal)), journal, time.monotonic() + 500, 30, fill
+    )
+    trial_runner.trial({}, False)
+    return trial_runner
 
 
 @pytest.mark.parametrize(("model", "decodes"), [("gpt_oss", True), ("tiny_mtp", False)])
@@ -316,9 +321,9 @@ def test_a_deep_trial_really_fills_when_told_to_or_unable_to_stretch(
     dense, fill, slow, monkeypatch
 ):
     monkeypatch.setattr(stretcher, "stretch", cut_short)
-    lab, said = lab_for(dense, fill), []
-    lab.on_notice = said.append
-    outcome = lab.trial({}, True)
+    trial_runner, said = lab_for(dense, fill), []
+    trial_runner.on_notice = said.append
+    outcome = trial_runner.trial({}, True)
     assert (outcome.stretched, outcome.depth) == (False, 1792)
     assert ["Really filling the context instead" in each for each in said] == [True] * (not fill)
 

@@ -25,12 +25,12 @@ from tightfit.runtime.profiles.matching import place_of, profile_terms
 from tightfit.runtime.profiles.profile import Profile, stored_profiles
 from tightfit.runtime.survey import Setup, survey
 from tightfit.settings import Goal
-from tightfit.tune import lab as lab_module
 from tightfit.tune import session
+from tightfit.tune import trial_runner as trial_runner_module
 from tightfit.tune.journal import Journal
-from tightfit.tune.lab import Lab
-from tightfit.tune.pace import Pace
 from tightfit.tune.space import space_of
+from tightfit.tune.trial_runner import TrialRunner
+from tightfit.tune.trial_size import TrialSize
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -69,8 +69,10 @@ def applied(found, goal):
 def lab_for(path, **pins):
     found, goal = surveyed(path, threads=1, **pins)
     journal = Journal("test")
-    journal.pace = Pace(256, 4)
-    return Lab(Candidates(found, goal, found.plan(goal)), journal, time.monotonic() + 500, 1, False)
+    journal.trial_size = TrialSize(256, 4)
+    return TrialRunner(
+        Candidates(found, goal, found.plan(goal)), journal, time.monotonic() + 500, 1, False
+    )
 
 
 @posix_signals
@@ -277,43 +279,47 @@ def test_the_ladder_keeps_under_a_vram_ceiling(hollow_35b):
 
 @pytest.mark.parametrize("model", ["dense", "tiny_mtp"])
 def test_a_deep_trial_goes_on_from_the_state_of_the_last_one(model, request, fresh_home):
-    lab, depths = lab_for(request.getfixturevalue(model), context=2048), []
-    shallow = lab.trial({}, False)
-    lab.on_start = lambda candidate, depth: depths.append(depth)
-    first = lab.trial({}, True)
+    trial_runner, depths = lab_for(request.getfixturevalue(model), context=2048), []
+    shallow = trial_runner.trial({}, False)
+    trial_runner.on_start = lambda candidate, depth: depths.append(depth)
+    first = trial_runner.trial({}, True)
     assert depths == [0, *range(256, 1793, 256)]
     depths.clear()
-    second = lab.trial({"repack": True}, True)
+    second = trial_runner.trial({"repack": True}, True)
     assert (depths, second.depth, len(second.curve)) == ([0, 1792], 1792, len(first.curve))
-    slower = lab.trial(changed := {"ubatch": 16}, False).prefill_tps / shallow.prefill_tps
+    slower = trial_runner.trial(changed := {"ubatch": 16}, False).prefill_tps / shallow.prefill_tps
     expected = [point.prefill_tps * slower for point in first.curve[:-1]]
-    restored = lab.trial(changed, True).curve[:-1]
+    restored = trial_runner.trial(changed, True).curve[:-1]
     assert [point.prefill_tps for point in restored] == pytest.approx(expected)
     with (fresh_home / "tuning/fill.state").open("r+b") as state:
         state.truncate(9999)
     depths.clear()
-    assert (lab.trial({}, True).depth, len(depths)) == (1792, 8)
+    assert (trial_runner.trial({}, True).depth, len(depths)) == (1792, 8)
 
 
 @pytest.mark.parametrize(("harm", "failure"), [("kill", "was killed"), ("suspend", "it hung")])
 def test_a_crash_and_a_hang_are_failed_trials(tiny, harm, failure, monkeypatch):
-    launch = lab_module.launch
+    launch = trial_runner_module.launch
 
     def harmed(*arguments, **options):
         running = launch(*arguments, **options | {"cancelled": None})
         getattr(psutil.Process(running.engine.pid), harm)()
         return running
 
-    monkeypatch.setattr(lab_module, "launch", harmed)
+    monkeypatch.setattr(trial_runner_module, "launch", harmed)
     if harm == "suspend":
-        monkeypatch.setattr(lab_module, "_HANG_SECONDS", -3)
+        monkeypatch.setattr(trial_runner_module, "_HANG_SECONDS", -3)
     assert failure in lab_for(tiny, context=2048).trial({}, False).failure
 
 
 @pytest.mark.parametrize(("capability", "failure"), [((6, 1), None), ((8, 6), "it hung")])
 def test_a_driver_that_compiles_kernels_is_no_hang(tiny, capability, failure, monkeypatch):
     """The card is pretended, and so is the compiling: the first request moves the clock on."""
-    launch, run, now = lab_module.launch, lab_module.Runner.run, time.monotonic
+    launch, run, now = (
+        trial_runner_module.launch,
+        trial_runner_module.WorkloadRunner.run,
+        time.monotonic,
+    )
     compiled, noticed, waiter = threading.Event(), threading.Event(), threading.current_thread()
     card = Gpu("card", 6 * GiB, compute_capability=capability)
 
@@ -333,26 +339,26 @@ def test_a_driver_that_compiles_kernels_is_no_hang(tiny, capability, failure, mo
             noticed.set()
         return now() + 200 * is_late
 
-    lab = lab_for(tiny, context=2048)
-    monkeypatch.setattr(lab_module, "_HANG_SECONDS", 150)
-    monkeypatch.setattr(lab_module, "launch", beside_the_card)
-    monkeypatch.setattr(lab_module.Runner, "run", compiling_once)
+    trial_runner = lab_for(tiny, context=2048)
+    monkeypatch.setattr(trial_runner_module, "_HANG_SECONDS", 150)
+    monkeypatch.setattr(trial_runner_module, "launch", beside_the_card)
+    monkeypatch.setattr(trial_runner_module.WorkloadRunner, "run", compiling_once)
     monkeypatch.setattr(time, "monotonic", clock)
-    assert lab.trial({}, False).failure == failure
+    assert trial_runner.trial({}, False).failure == failure
 
 
 def test_a_deep_trial_on_a_frozen_engine_ends_at_the_deadline(tiny, monkeypatch):
-    lab, fill = lab_for(tiny, context=2048), lab_module.Fill
-    lab.trial({}, False)
+    trial_runner, fill = lab_for(tiny, context=2048), trial_runner_module.Fill
+    trial_runner.trial({}, False)
 
-    def frozen(runner, pace, shallow, deadline, progress):
+    def frozen(runner, trial_size, shallow, deadline, progress):
         for child in psutil.Process().children():
             if "tightfit.engine.embedded_child" in child.cmdline():
                 child.suspend()
-        return fill(runner, pace, shallow, time.monotonic() + 0.2, progress)
+        return fill(runner, trial_size, shallow, time.monotonic() + 0.2, progress)
 
-    monkeypatch.setattr(lab_module, "Fill", frozen)
-    assert lab.trial({}, True) is None
+    monkeypatch.setattr(trial_runner_module, "Fill", frozen)
+    assert trial_runner.trial({}, True) is None
 
 
 def test_placements_are_tried_on_a_real_second_device(dense, llama_server):
@@ -360,40 +366,42 @@ def test_placements_are_tried_on_a_real_second_device(dense, llama_server):
     candidates = Candidates(found, goal, plan := found.plan(goal))
     assert not space_of(candidates, 64).ladder  # the card has room to spare
     journal = Journal("test")
-    journal.pace = Pace(64, 4)
-    lab = Lab(candidates, journal, time.monotonic() + 500, 60, False)
+    journal.trial_size = TrialSize(64, 4)
+    trial_runner = TrialRunner(candidates, journal, time.monotonic() + 500, 60, False)
     emptier = {"vram_margin": vram_left(plan) + 1}
     assert vram_left(candidates.plan(emptier)) > vram_left(plan)
     for candidate in ({}, emptier):
-        assert lab.trial(candidate, False).decode_tps > 0
+        assert trial_runner.trial(candidate, False).decode_tps > 0
 
 
 def test_a_real_gain_is_confirmed_by_trials_that_no_earlier_run_supplies(tiny, monkeypatch):
     """Real engines run every trial. Their speeds are replaced, since no test may depend on one."""
-    launches, launch, measure = [], lab_module.launch, lab_module.measure
+    launches, launch, measure = [], trial_runner_module.launch, trial_runner_module.measure
 
     def launched(*arguments, **options):
         launches.append(running := launch(*arguments, **options | {"cancelled": None}))
         return running
 
-    def measured(runner, pace):
+    def measured(runner, trial_size):
         speed = 2 if launches[-1].plan.settings.repack != plan.settings.repack else 1
-        return replace(measure(runner, pace), prefill_tps=99 * speed, decode_tps=speed, spread=0)
+        return replace(
+            measure(runner, trial_size), prefill_tps=99 * speed, decode_tps=speed, spread=0
+        )
 
-    monkeypatch.setattr(lab_module, "launch", launched)
-    monkeypatch.setattr(lab_module, "measure", measured)
-    monkeypatch.setattr(session, "choose_pace", lambda *_: Pace(64, 4))
+    monkeypatch.setattr(trial_runner_module, "launch", launched)
+    monkeypatch.setattr(trial_runner_module, "measure", measured)
+    monkeypatch.setattr(session, "choose_trial_size", lambda *_: TrialSize(64, 4))
     found, goal = surveyed(tiny, context=512, threads=1, ubatch=512, spec_type="none")
     tuning = session.Tuning(found, goal, session.Terms("chat", 3600), Listener())
     plan = tuning.candidates.start
     winner, profile = tuning.run()
-    pairs = [trial.candidate for trial in tuning.ledger.trials if trial.fresh]
+    pairs = [trial.candidate for trial in tuning.results.trials if trial.fresh]
     assert pairs == [{"repack": not plan.settings.repack}, {}] * 2
     assert (profile.changes, profile.gain) == (pairs[0], pytest.approx(2))
     assert (profile.before.trials, profile.after.trials) == (2, 2)
     assert "at 2.00 times the speed in 2 fresh pairs" in "".join(summary(tuning, winner, profile))
     assert tuning_json(tuning, winner, profile)["trials"][3]["stage"] == "confirmation"
-    assert len(launches) == len(tuning.ledger.trials)
+    assert len(launches) == len(tuning.results.trials)
 
 
 def test_a_fresh_trial_is_neither_taken_from_the_journal_nor_added_to_it(tiny):

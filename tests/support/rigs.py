@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tightfit.plan.turn import MIXES
-from tightfit.tune.ledger import Ledger
+from tightfit.tune.results import TrialResults
 from tightfit.tune.search import search
-from tightfit.tune.trial import Axis, Outcome, Point, Rung, Space
+from tightfit.tune.trial import Axis, Point, Rung, Space, TrialOutcome
 from tightfit.units import MiB
 
 LAYERS, ALL = 40, 41
@@ -61,7 +61,7 @@ class Rig:
         return float(np.interp(experts, *self.prefill_by_experts)), float(decode)
 
     def turn(self, candidate, mix="chat"):
-        return MIXES[mix].seconds(Outcome(*self.speeds(candidate)))
+        return MIXES[mix].seconds(TrialOutcome(*self.speeds(candidate)))
 
     def rung(self, ngl, moe):
         change = {"ngl": ngl, "moe": moe, "threads": 8, "drafts": self.drafts}
@@ -95,7 +95,7 @@ class Rig:
             vram, (prefill, decode) = self.vram(candidate), self.speeds(candidate)
             cliff = (deep and self.deep_cliff) or self.cliff
             if vram > self.crash or (vram > cliff and self.overflow == "crashes"):
-                return Outcome(failure="it exited without a message")
+                return TrialOutcome(failure="it exited without a message")
             if vram > self.cliff and self.overflow == "spills":
                 prefill, decode = prefill / 10, decode * 0.58
             curve = tuple(
@@ -107,7 +107,7 @@ class Rig:
             )
             parts = [noisy(1) for _ in range(3)]
             share = next(shares, 1)
-            return Outcome(
+            return TrialOutcome(
                 noisy(prefill) * share,
                 noisy(decode) * share,
                 spread=float(np.std(parts, ddof=1)),
@@ -119,10 +119,10 @@ class Rig:
         return trial
 
     def tune(self, seed=0, most_trials=16, mix="chat"):
-        ledger = Ledger(
-            MIXES[mix], self.trial_function(seed), lambda: most_trials - len(ledger.trials)
+        results = TrialResults(
+            MIXES[mix], self.trial_function(seed), lambda: most_trials - len(results.trials)
         )
-        return search(self.space(), ledger), ledger
+        return search(self.space(), results), results
 
 
 def cliff_elsewhere(seed):
@@ -179,8 +179,10 @@ class Restless:
             nonlocal level
             level = 0.5 * level + chance.gauss(0, self.noise * 0.75**0.5)
             speed = self.speed(candidate) * math.exp(level)
-            return Outcome(100 * speed, 10 * speed, spread=self.noise / 3, depth=CONTEXT * deep)
+            return TrialOutcome(
+                100 * speed, 10 * speed, spread=self.noise / 3, depth=CONTEXT * deep
+            )
 
         axes = [Axis(f"knob {number}", [[{f"knob {number}": 1}]]) for number in range(6)]
-        ledger = Ledger(MIXES["chat"], trial, lambda: most_trials - len(ledger.trials))
-        return search(Space(Rung({}, 0, 1), axes=axes), ledger), ledger
+        results = TrialResults(MIXES["chat"], trial, lambda: most_trials - len(results.trials))
+        return search(Space(Rung({}, 0, 1), axes=axes), results), results

@@ -12,7 +12,7 @@ from tightfit.home import home
 from tightfit.measure.ids import Ids
 from tightfit.measure.recall import Recalled, check_recall
 from tightfit.measure.result import Result
-from tightfit.measure.runner import WARM_UP_REPETITION, Runner
+from tightfit.measure.runner import WARM_UP_REPETITION, WorkloadRunner
 from tightfit.measure.sample import Sample
 from tightfit.measure.scratch import scratch_in
 from tightfit.measure.shortcut import Shortcut, may_stretch
@@ -55,7 +55,7 @@ class Bench:
         return replace(goal, pinned={**pins, **goal.pinned})
 
     def on_server(self, target: Target, build: str, secrets: Sequence[str]) -> Iterator[Result]:
-        runner, name = Runner(target, self.ids), target.model
+        runner, name = WorkloadRunner(target, self.ids), target.model
         if name.lower().endswith(".gguf"):  # llama-server goes by its file's path
             name = PureWindowsPath(name).stem
         for workload in self.workloads:
@@ -86,7 +86,7 @@ class Bench:
                 try:
                     vram_before = vram_in_use()
                     running = start(scratch.folder if scratch else None)
-                    runner = Runner(cleanup.enter_context(engine_target(running)), self.ids)
+                    runner = WorkloadRunner(cleanup.enter_context(engine_target(running)), self.ids)
                 except TightfitError as error:
                     if isinstance(error, BadInput) and not varied:
                         raise
@@ -112,7 +112,7 @@ class Bench:
 
     def _measure(
         self,
-        runner: Runner,
+        runner: WorkloadRunner,
         blank: Result,
         usage: Usage | None,
         secrets: Sequence[str] = (),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.sample import Sample
 
 # How far into the text, whose safe, and its code.
@@ -26,7 +26,7 @@ class Recalled:
     found: bool
 
 
-def check_recall(runner: Runner, tokens: int) -> Iterator[tuple[Recalled, Sample]]:
+def check_recall(runner: WorkloadRunner, tokens: int) -> Iterator[tuple[Recalled, Sample]]:
     """One question at a time, after the same text, which a prompt cache then reads only once."""
     text = hide_facts(runner.text(tokens, _SEED))
     quick = _WITHOUT_THINKING if runner.target.takes_tokens else {"reasoning_effort": "none"}

@@ -28,7 +28,7 @@ class _Gauge(NamedTuple):
     framing: int = 0  # tokens of the template and the instruction
 
 
-class Runner:
+class WorkloadRunner:
     def __init__(self, target: Target, ids: Ids | None = None) -> None:
         self.target, self._ids = target, ids
         if ids and not target.takes_tokens:

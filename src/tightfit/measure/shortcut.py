@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tightfit.measure import corpus
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.sample import Sample
 from tightfit.measure.stretcher import Stretcher, takes_minutes
 from tightfit.measure.usage import Usage
@@ -26,7 +26,11 @@ class Shortcut:
     """There is one for each engine. It times one short prompt, and judges all depths by that."""
 
     def __init__(
-        self, runner: Runner, stretcher: Stretcher, say: Callable[[str], None], depths: set[int]
+        self,
+        runner: WorkloadRunner,
+        stretcher: Stretcher,
+        say: Callable[[str], None],
+        depths: set[int],
     ) -> None:
         """`depths` are those that a sweep has stretched. They stay so, for its rows to compare."""
         self._runner, self._stretcher, self._say, self._depths = runner, stretcher, say, depths

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from tightfit.errors import EngineError
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.sample import Sample
 from tightfit.measure.scratch import Scratch
 from tightfit.measure.stretch import CannotStretch, stretch
@@ -31,7 +31,7 @@ class Stretcher:
     All but `write` wait for the engine. Each raises CannotStretch where a real fill is needed.
     """
 
-    def __init__(self, running: Running, runner: Runner, scratch: Scratch | None) -> None:
+    def __init__(self, running: Running, runner: WorkloadRunner, scratch: Scratch | None) -> None:
         self._runner, self._target, self._scratch = runner, runner.target, scratch
         self._settings, self._model = running.plan.settings, running.model
         self._short: list[int] = []

@@ -15,8 +15,8 @@ from rich.text import Text
 from tightfit.report.results import number
 from tightfit.runtime.profiles.profile import Profile
 from tightfit.settings import KNOBS, spell
-from tightfit.tune.ledger import Trial
 from tightfit.tune.pairs import FEWEST_PAIRS, PairedRun
+from tightfit.tune.results import Trial
 from tightfit.tune.search import Winner
 from tightfit.tune.session import Tuning
 from tightfit.tune.trial import Candidate
@@ -49,7 +49,7 @@ def _row(tuning: Tuning, place: int, trial: Trial) -> list[str]:
     outcome = trial.outcome
     speeds = [number(each) if each else "" for each in (outcome.prefill_tps, outcome.decode_tps)]
     is_timed = not (trial.deep or outcome.failure)
-    turn = number(tuning.ledger.mix.seconds(outcome)) if is_timed else ""
+    turn = number(tuning.results.mix.seconds(outcome)) if is_timed else ""
     note = trial.fault or (f"at {outcome.depth:,} tokens" if trial.deep else "")
     note += " (stretched)" * outcome.stretched
     return [str(place), trial.stage, changes(tuning, trial.candidate), *speeds, turn, note]
@@ -63,9 +63,9 @@ class _Board:
     def update(self, candidate: Candidate | None = None, depth: int | None = None) -> None:
         """From the search's thread, so that the drawing one reads only finished text."""
         tuning = self._tuning
-        self._rows = [_row(tuning, *each) for each in enumerate(tuning.ledger.trials, 1)]
+        self._rows = [_row(tuning, *each) for each in enumerate(tuning.results.trials, 1)]
         if candidate is not None:
-            how = "stretched" if tuning.lab.is_stretching else "filled"
+            how = "stretched" if tuning.trial_runner.is_stretching else "filled"
             filled = f", {how} to {depth:,}" if depth else ""
             self._now = f"Trying {changes(tuning, candidate)}{filled}."
         if not self.console.is_terminal:
@@ -98,7 +98,7 @@ class _Board:
 def showing_trials(tuning: Tuning) -> Iterator[None]:
     """A live table on a terminal, and a line for each trial anywhere else."""
     board = _Board(tuning)
-    tuning.lab.on_start, tuning.lab.on_notice = board.update, board.notice
+    tuning.trial_runner.on_start, tuning.trial_runner.on_notice = board.update, board.notice
     if board.console.is_terminal:
         with Live(board, console=board.console, refresh_per_second=1, transient=True):
             yield
@@ -109,7 +109,7 @@ def showing_trials(tuning: Tuning) -> Iterator[None]:
 
 def summary(tuning: Tuning, winner: Winner, profile: Profile) -> Iterator[str]:
     yield from _chart(tuning, winner)
-    mix, pace = tuning.ledger.mix, tuning.lab.pace
+    mix, trial_size = tuning.results.mix, tuning.trial_runner.trial_size
     yield f"\n{'':<8}{'prompt t/s':>12}{'output t/s':>12}{'turn s':>10}{'trials':>8}"
     for name, figures in (("Before", profile.before), ("After", profile.after)):
         if figures:
@@ -119,7 +119,7 @@ def summary(tuning: Tuning, winner: Winner, profile: Profile) -> Iterator[str]:
             yield f"{name:<8}{'failed' if name == 'Before' else 'not timed':>12}"
     yield (
         f"\nA turn of {profile.mix} is {mix.prompt:,} tokens read and {mix.answer:,} written, "
-        f"reckoned from trials of {pace.prompt:,} and 3 x {pace.answer}. "
+        f"reckoned from trials of {trial_size.prompt:,} and 3 x {trial_size.answer}. "
         f"The noise was {profile.noise:.0%}."
     )
     yield from _verdict(tuning, winner, profile)
@@ -141,19 +141,19 @@ def _verdict(tuning: Tuning, winner: Winner, profile: Profile) -> Iterator[str]:
         yield f"Chosen: {chosen}, at {profile.gain:.2f} times the speed in {_pairs(own)}."
     elif winner.candidate:
         reason = "it leaves VRAM to spare" if profile.before else "the plan's settings failed"
-        if any(trial.deep and trial.fault for trial in tuning.ledger.trials):
+        if any(trial.deep and trial.fault for trial in tuning.results.trials):
             reason = "other settings failed at depth"
         yield f"Chosen: {chosen}, because {reason}. No gain over the plan is confirmed."
     elif winner.paired_runs:
         yield "No gain was confirmed, so the plan's settings stay."
-    elif tuning.ledger.ran_short and not any(trial.candidate for trial in tuning.ledger.trials):
+    elif tuning.results.ran_short and not any(trial.candidate for trial in tuning.results.trials):
         yield "The time was too short to try and confirm a change. Give a longer --time."
     else:
         yield "No change gained more than the noise, so the plan's settings stay."
 
 
 def _why_given_up(tuning: Tuning, run: PairedRun) -> str:
-    if not tuning.ledger.works(run.challenger):
+    if not tuning.results.works(run.challenger):
         return "it failed when it ran again"
     if run.confirms:
         return "it failed at depth"
@@ -168,9 +168,9 @@ def _pairs(run: PairedRun) -> str:
 
 def _chart(tuning: Tuning, winner: Winner) -> Iterator[str]:
     """Placements by their VRAM, with the cliff; then the other trials in their order."""
-    trials = list(enumerate(tuning.ledger.trials, 1))
+    trials = list(enumerate(tuning.results.trials, 1))
     rows = {place: _row(tuning, place, trial) for place, trial in trials}
-    turns = {p: tuning.ledger.mix.seconds(trial.outcome) for p, trial in trials if rows[p][5]}
+    turns = {p: tuning.results.mix.seconds(trial.outcome) for p, trial in trials if rows[p][5]}
     width = max(len(row[2]) for row in rows.values())
 
     def line(place: int, trial: Trial) -> str:
@@ -201,11 +201,11 @@ def tuning_json(tuning: Tuning, winner: Winner, profile: Profile) -> dict[str, A
         {"stage": trial.stage, "changes": changes(tuning, trial.candidate), "deep": trial.deep}
         | asdict(trial.outcome)
         | {"failure": trial.fault}
-        for trial in tuning.ledger.trials
+        for trial in tuning.results.trials
     ]
     return asdict(profile) | {
         "flags": changes(tuning, winner.candidate) if winner.candidate else "",
         "confirmed": profile.confirmed,
-        "pace": asdict(tuning.lab.pace),
+        "pace": asdict(tuning.trial_runner.trial_size),
         "trials": trials,
     }

@@ -15,7 +15,7 @@ _INSTALL = "Try `tightfit engine install`."
 
 
 @dataclass(frozen=True)
-class Entry:
+class EngineEntry:
     driver: Driver
     description: Description | None
     problem: str | None = None
@@ -23,7 +23,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Inventory:
-    entries: list[Entry]
+    entries: list[EngineEntry]
     default: str | None
     idle_cards: tuple[Gpu, ...]  # which none of them can use
     advice: str = _INSTALL  # on those cards
@@ -32,7 +32,7 @@ class Inventory:
 def take_inventory(name: str | None = None) -> Inventory:
     if name:
         driver = named_driver(name)
-        entries, default = [Entry(driver, driver.describe())], None
+        entries, default = [EngineEntry(driver, driver.describe())], None
     else:
         entries = [_entry(driver) for driver in all_drivers()]
         any_works = any(each.description for each in entries)  # each broken one has its entry
@@ -48,8 +48,8 @@ def take_inventory(name: str | None = None) -> Inventory:
     return Inventory(entries, default, idle, "Repair the broken one." if is_broken else advice)
 
 
-def _entry(driver: Driver) -> Entry:
+def _entry(driver: Driver) -> EngineEntry:
     try:
-        return Entry(driver, driver.describe())
+        return EngineEntry(driver, driver.describe())
     except TightfitError as error:
-        return Entry(driver, None, str(error))
+        return EngineEntry(driver, None, str(error))

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.sample import Sample
 from tightfit.measure.waiting import Overdue, watched
 from tightfit.measure.workload import Workload
-from tightfit.tune.pace import Pace, warm_up
 from tightfit.tune.saved_fill import SavedFill
-from tightfit.tune.trial import Outcome, Point, has_collapsed
+from tightfit.tune.trial import Point, TrialOutcome, has_collapsed
+from tightfit.tune.trial_size import TrialSize, warm_up
 
 T = TypeVar("T")
 LEFT_FREE = 256  # at the end of the context, for the last answer
@@ -35,9 +35,9 @@ class OutOfTime(Exception):
 
 @dataclass
 class Fill:
-    runner: Runner
-    pace: Pace
-    shallow: Outcome  # whose speeds say how long things take
+    runner: WorkloadRunner
+    trial_size: TrialSize
+    shallow: TrialOutcome  # whose speeds say how long things take
     deadline: float
     progress: Callable[[int], None]
     _curve: list[Point] = field(default_factory=list)
@@ -46,9 +46,9 @@ class Fill:
     def __post_init__(self) -> None:
         self._end = (self.runner.target.context or 0) - LEFT_FREE
         self._source = self.runner.tokens(_SEED)
-        self._answering = self.pace.answer / self.shallow.decode_tps
+        self._answering = self.trial_size.answer / self.shallow.decode_tps
 
-    def in_steps(self, saved: SavedFill) -> Outcome | None:
+    def in_steps(self, saved: SavedFill) -> TrialOutcome | None:
         """None if there was no time for a step: a saved state proves nothing of these settings."""
         restored, decode = 0, None
         try:
@@ -59,7 +59,7 @@ class Fill:
             restored = len(self._curve)
             self._take_steps(saved)
             if len(self._curve) > restored and not has_collapsed(self._curve):
-                answer = partial(self._read_to, self._curve[-1].depth + 1, self.pace.answer)
+                answer = partial(self._read_to, self._curve[-1].depth + 1, self.trial_size.answer)
                 decode = self._wait(answer, SLOWER_AT_DEPTH * self._answering).decode_tps
         except OutOfTime:
             pass
@@ -71,22 +71,24 @@ class Fill:
         if len(self._curve) == restored:
             return None
         last = self._curve[-1]
-        return Outcome(last.prefill_tps, decode or 0, depth=last.depth, curve=tuple(self._curve))
+        return TrialOutcome(
+            last.prefill_tps, decode or 0, depth=last.depth, curve=tuple(self._curve)
+        )
 
-    def at_once(self) -> Outcome | None:
+    def at_once(self) -> TrialOutcome | None:
         """For an engine that takes only chat, and whose lengths are therefore not exact."""
         speed = self.shallow.prefill_tps / SLOWER_AT_DEPTH
         length = int(min(0.95 * self._end, (self.deadline - time.monotonic()) * speed))
         with suppress(OutOfTime):
-            if length > self.pace.prompt:
-                work = partial(self.runner.run, Workload(length, self.pace.answer), 0)
+            if length > self.trial_size.prompt:
+                work = partial(self.runner.run, Workload(length, self.trial_size.answer), 0)
                 sample = self._wait(work, length / speed)
                 depth = sample.prompt_tokens + (sample.cached_tokens or 0)
-                return Outcome(sample.prefill_tps or 0, sample.decode_tps or 0, depth=depth)
+                return TrialOutcome(sample.prefill_tps or 0, sample.decode_tps or 0, depth=depth)
         return None
 
     def _take_steps(self, saved: SavedFill) -> None:
-        curve, step = self._curve, self.pace.prompt
+        curve, step = self._curve, self.trial_size.prompt
         depth, due = curve[-1].depth if curve else 0, time.monotonic() + _SECONDS_BETWEEN_SAVES
         while depth < self._end:
             seconds = step / (curve[-1].prefill_tps if curve else self.shallow.prefill_tps)

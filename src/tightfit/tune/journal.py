@@ -8,8 +8,8 @@ from dataclasses import asdict
 import msgspec
 
 from tightfit.stash import Stash
-from tightfit.tune.pace import Pace
-from tightfit.tune.trial import Outcome
+from tightfit.tune.trial import TrialOutcome
+from tightfit.tune.trial_size import TrialSize
 
 FORMAT = 1
 _KEPT_SECONDS = 24 * 3600  # after which the machine is too likely to be in another state
@@ -19,31 +19,36 @@ class Journal:
     def __init__(self, subject: object) -> None:
         self._stash = Stash("tuning", subject, FORMAT)
         self._given: Counter[str] = Counter()
-        self.pace: Pace | None = None
-        self._outcomes: dict[str, list[Outcome]] = {}
+        self.trial_size: TrialSize | None = None
+        self._outcomes: dict[str, list[TrialOutcome]] = {}
         with suppress(KeyError, TypeError, ValueError):
             stored = self._stash.read()
             if time.time() - stored["time"] < _KEPT_SECONDS:
-                outcomes = msgspec.convert(stored["outcomes"], dict[str, list[Outcome]])
-                self.pace, self._outcomes = msgspec.convert(stored["pace"], Pace), outcomes
+                outcomes = msgspec.convert(stored["outcomes"], dict[str, list[TrialOutcome]])
+                self.trial_size, self._outcomes = (
+                    msgspec.convert(stored["pace"], TrialSize),
+                    outcomes,
+                )
 
     def __len__(self) -> int:
         return sum(map(len, self._outcomes.values()))
 
-    def replay(self, key: str) -> Outcome | None:
+    def replay(self, key: str) -> TrialOutcome | None:
         """Each stored outcome is given once."""
         if self._given[key] == len(outcomes := self._outcomes.get(key, [])):
             return None
         self._given[key] += 1
         return outcomes[self._given[key] - 1]
 
-    def add(self, key: str, outcome: Outcome) -> None:
-        assert self.pace
+    def add(self, key: str, outcome: TrialOutcome) -> None:
+        assert self.trial_size
         self._outcomes.setdefault(key, []).append(outcome)
         self._given[key] += 1
         outcomes = {key: list(map(asdict, each)) for key, each in self._outcomes.items()}
-        self._stash.write({"time": time.time(), "pace": asdict(self.pace), "outcomes": outcomes})
+        self._stash.write(
+            {"time": time.time(), "pace": asdict(self.trial_size), "outcomes": outcomes}
+        )
 
     def clear(self) -> None:
         self._stash.remove()
-        self.pace, self._outcomes = None, {}
+        self.trial_size, self._outcomes = None, {}

@@ -6,46 +6,46 @@ from dataclasses import dataclass
 from statistics import fmean, median_low, variance
 
 from tightfit.plan.turn import Mix
-from tightfit.tune.ledger import BEYOND_ANY_DRIFT, LEAST_GAIN, STALL, Ledger
-from tightfit.tune.trial import Candidate, Outcome
+from tightfit.tune.results import BEYOND_ANY_DRIFT, LEAST_GAIN, STALL, TrialResults
+from tightfit.tune.trial import Candidate, TrialOutcome
 
 FEWEST_PAIRS, MOST_PAIRS = 2, 6
 # Student's t at 2.5% on one side, by its degrees of freedom.
 _T = dict(enumerate((12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228), 1))
 _SLACK = 0.5  # in trials: the estimate of the time left has moved since these were set aside
 
-_Pair = tuple[Outcome, Outcome]  # the holder's, and the challenger's
+_Pair = tuple[TrialOutcome, TrialOutcome]  # the holder's, and the challenger's
 
 
 @dataclass
 class PairedRun:
     holder: Candidate
     challenger: Candidate
-    theirs: Sequence[Outcome] = ()
-    ours: Sequence[Outcome] = ()
+    theirs: Sequence[TrialOutcome] = ()
+    ours: Sequence[TrialOutcome] = ()
     confirms: bool = False
 
 
-def run_pairs(ledger: Ledger, holder: Candidate, challenger: Candidate) -> PairedRun:
+def run_pairs(results: TrialResults, holder: Candidate, challenger: Candidate) -> PairedRun:
     """Runs both in turn until the gain is certain, a loss shows, or the time or the pairs end."""
-    run, noise, pairs = PairedRun(holder, challenger), ledger.noise, []
+    run, noise, pairs = PairedRun(holder, challenger), results.noise, []
     for _ in range(MOST_PAIRS):
-        if not ledger.affords(2 * max(FEWEST_PAIRS - len(run.ours), 1) - _SLACK):
+        if not results.affords(2 * max(FEWEST_PAIRS - len(run.ours), 1) - _SLACK):
             break
         # The challenger goes first, so that a cold machine counts against the gain.
-        if not (ours := ledger.run(challenger, fresh=True)) or ours.fault:
+        if not (ours := results.run(challenger, fresh=True)) or ours.fault:
             break
-        if not (theirs := ledger.run(holder, fresh=True)) or theirs.fault:
+        if not (theirs := results.run(holder, fresh=True)) or theirs.fault:
             break
         pairs.append((theirs.outcome, ours.outcome))
-        run.theirs, run.ours = zip(*_without_stalls(ledger.mix, pairs), strict=True)
+        run.theirs, run.ours = zip(*_without_stalls(results.mix, pairs), strict=True)
         if len(run.ours) >= FEWEST_PAIRS:
-            gain, doubt = _gain_and_doubt(ledger.mix, run, noise)
+            gain, doubt = _gain_and_doubt(results.mix, run, noise)
             run.confirms = gain > max(doubt, LEAST_GAIN)
             if run.confirms or gain < 0:
                 break
             if gain > BEYOND_ANY_DRIFT:  # too much to give up for the sake of a retreat at depth
-                ledger.reserve = min(ledger.reserve, 1)
+                results.reserve = min(results.reserve, 1)
     return run
 
 

@@ -6,31 +6,31 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.stretcher import Stretcher, takes_minutes
 from tightfit.tune.depth import LEFT_FREE, SLOWER_AT_DEPTH, STATE_SECONDS, OutOfTime, wait_for
-from tightfit.tune.pace import Pace, warm_up
-from tightfit.tune.trial import Outcome, Point, has_collapsed
+from tightfit.tune.trial import Point, TrialOutcome, has_collapsed
+from tightfit.tune.trial_size import TrialSize, warm_up
 
 _SHORT_STATE, _SHORTEST_PROMPT = 64, 32
 _FEWEST_PROBES = 3  # for which the prompts are shortened
 
 
 def worth_stretching(
-    context: int, least_depth: int, pace: Pace, shallow: Outcome, deadline: float
+    context: int, least_depth: int, trial_size: TrialSize, shallow: TrialOutcome, deadline: float
 ) -> bool:
     """Says whether really filling the context would take minutes, or not fit the time."""
     end, speed = context - LEFT_FREE, shallow.prefill_tps
     fits = SLOWER_AT_DEPTH * end / speed < deadline - time.monotonic()
-    has_room = end >= pace.prompt + max(pace.prompt, least_depth)
+    has_room = end >= trial_size.prompt + max(trial_size.prompt, least_depth)
     return has_room and (takes_minutes(end, speed) or not fits)
 
 
 @dataclass
 class Probes:
-    runner: Runner
-    pace: Pace
-    shallow: Outcome  # whose speeds say how long things take
+    runner: WorkloadRunner
+    trial_size: TrialSize
+    shallow: TrialOutcome  # whose speeds say how long things take
     deadline: float
     progress: Callable[[int], None]
     stretcher: Stretcher
@@ -38,15 +38,15 @@ class Probes:
 
     def __post_init__(self) -> None:
         self._end = (self.runner.target.context or 0) - LEFT_FREE
-        self._answering = self.pace.answer / self.shallow.decode_tps
+        self._answering = self.trial_size.answer / self.shallow.decode_tps
         # All probes have one length, since a shorter prompt is slower.
         affordable = self._seconds_left * self.shallow.prefill_tps / SLOWER_AT_DEPTH
         self._length = int(
-            min(self.pace.prompt, max(affordable / _FEWEST_PROBES, _SHORTEST_PROMPT))
+            min(self.trial_size.prompt, max(affordable / _FEWEST_PROBES, _SHORTEST_PROMPT))
         )
         self._prompt: list[int] = []
 
-    def to_the_end(self) -> Outcome | None:
+    def to_the_end(self) -> TrialOutcome | None:
         """Returns what the probes found, or None if there was no time for one."""
         decode = None
         with suppress(OutOfTime):
@@ -59,7 +59,9 @@ class Probes:
         if not self._curve:
             return None
         last, curve = self._curve[-1], tuple(self._curve)
-        return Outcome(last.prefill_tps, decode or 0, depth=last.depth, curve=curve, stretched=True)
+        return TrialOutcome(
+            last.prefill_tps, decode or 0, depth=last.depth, curve=curve, stretched=True
+        )
 
     def _prepare(self) -> None:
         warm_up(self.runner)
@@ -100,7 +102,7 @@ class Probes:
     def _answer(self) -> float | None:
         """Decodes at the end, which may crash too. Returns the speed, unless drafts falsify it."""
         slower = max(self.shallow.prefill_tps / self._curve[-1].prefill_tps, SLOWER_AT_DEPTH)
-        work = partial(self.stretcher.complete, self._prompt, self.pace.answer, 0)
+        work = partial(self.stretcher.complete, self._prompt, self.trial_size.answer, 0)
         sample = wait_for(work, slower * self._answering, self.deadline)
         return None if self.stretcher.drafts else sample.decode_tps
 

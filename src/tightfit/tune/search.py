@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tightfit.tune.cliff import find_placement, fullest_within, middle
-from tightfit.tune.ledger import Ledger, Trial
 from tightfit.tune.pairs import FEWEST_PAIRS, MOST_PAIRS, PairedRun, run_pairs
+from tightfit.tune.results import Trial, TrialResults
 from tightfit.tune.trial import Candidate, Rung, Space
 from tightfit.units import MiB
 
@@ -27,54 +27,54 @@ class Winner:
         return next((run for run in self.paired_runs if run.challenger == self.candidate), None)
 
 
-def search(space: Space, ledger: Ledger, fill: bool = False) -> Winner | None:
+def search(space: Space, results: TrialResults, fill: bool = False) -> Winner | None:
     """None if nothing ran, or nothing held at depth. With `fill`, depth has no budget."""
     for_depth = _TRIALS_FOR_DEPTH if space.ladder else _TRIALS_FOR_DEPTH_WITHOUT_RETREATS
-    for_depth, for_pairs = 0 if fill else for_depth, _trials_for_pairs(ledger)
-    ledger.stage = "start"
-    if not ledger.run(space.start.change):
+    for_depth, for_pairs = 0 if fill else for_depth, _trials_for_pairs(results)
+    results.stage = "start"
+    if not results.run(space.start.change):
         return None
-    ledger.stage, ledger.reserve = "placement", for_depth + 1  # to see whether drafts pay
-    if not (rung := find_placement(ledger, space, for_pairs)):
+    results.stage, results.reserve = "placement", for_depth + 1  # to see whether drafts pay
+    if not (rung := find_placement(results, space, for_pairs)):
         return None
-    ledger.reserve = for_depth + for_pairs
-    options = [(rung, changes) for changes in reversed(_climb(ledger, space, rung))]
+    results.reserve = for_depth + for_pairs
+    options = [(rung, changes) for changes in reversed(_climb(results, space, rung))]
     # A placement that leaves the plan's for safety needs no gain to be kept.
-    is_for_speed = ledger.works(space.start.change) and rung.vram > space.start.vram
+    is_for_speed = results.works(space.start.change) and rung.vram > space.start.vram
     if is_for_speed:
         options.append((space.start, {}))
-    return _settle(ledger, space, options, for_depth, fill)
+    return _settle(results, space, options, for_depth, fill)
 
 
-def _trials_for_pairs(ledger: Ledger) -> int:
+def _trials_for_pairs(results: TrialResults) -> int:
     def is_within_the_share(pairs: int) -> bool:
-        return ledger.affords(math.ceil(2 * pairs / _SHARE_FOR_PAIRS))
+        return results.affords(math.ceil(2 * pairs / _SHARE_FOR_PAIRS))
 
     more = range(FEWEST_PAIRS, MOST_PAIRS + 1)
     return 2 * max(filter(is_within_the_share, more), default=FEWEST_PAIRS)
 
 
-def _climb(ledger: Ledger, space: Space, rung: Rung) -> list[Candidate]:
+def _climb(results: TrialResults, space: Space, rung: Rung) -> list[Candidate]:
     """The changes to the placement's candidate, as they stood after each gain."""
     kept: list[Candidate] = [{}]
     for axis in space.axes:
-        ledger.stage = axis.name
+        results.stage = axis.name
         for path in axis.paths:
             for change in path:
                 best, candidate = {**rung.change, **kept[-1]}, {**rung.change, **kept[-1], **change}
                 if not space.allows(candidate, best):
                     break
-                if not ledger.affords(1):
-                    ledger.ran_short = True
+                if not results.affords(1):
+                    results.ran_short = True
                     return kept
-                if not ledger.beats(candidate, best):
+                if not results.beats(candidate, best):
                     break
                 kept.append({**kept[-1], **change})
     return kept
 
 
 def _settle(
-    ledger: Ledger,
+    results: TrialResults,
     space: Space,
     options: Sequence[tuple[Rung, Candidate]],
     for_depth: int,
@@ -84,8 +84,8 @@ def _settle(
     start, fallback, runs = space.start.change, options[-1][0].change, list[PairedRun]()
 
     def pair(candidate: Candidate, reserve: int) -> bool:
-        ledger.stage, ledger.reserve = "confirmation", reserve
-        runs.append(run_pairs(ledger, start if ledger.works(start) else fallback, candidate))
+        results.stage, results.reserve = "confirmation", reserve
+        runs.append(run_pairs(results, start if results.works(start) else fallback, candidate))
         return runs[-1].confirms
 
     has_lost = False
@@ -94,34 +94,34 @@ def _settle(
             if has_lost:
                 continue
             # If it is the fallback that crashes, the change is needed.
-            if not pair(candidate, for_depth) and ledger.works(fallback):
-                has_lost = ledger.works(candidate)
+            if not pair(candidate, for_depth) and results.works(fallback):
+                has_lost = results.works(candidate)
                 continue
-        if not ledger.works(candidate):
+        if not results.works(candidate):
             continue
-        ledger.stage, ledger.reserve = "depth", -math.inf if fill else 0
-        if not (winner := _hold_at_depth(ledger, space.ladder, rung, changes)):
+        results.stage, results.reserve = "depth", -math.inf if fill else 0
+        if not (winner := _hold_at_depth(results, space.ladder, rung, changes)):
             continue
         if winner.candidate not in (start, *(run.challenger for run in runs)):  # for its figures
-            ledger.stage, ledger.reserve = "confirmation", 0
-            if ledger.works(start):
+            results.stage, results.reserve = "confirmation", 0
+            if results.works(start):
                 pair(winner.candidate, 0)
-            elif ledger.affords(1):
-                ledger.run(winner.candidate, fresh=True)
-        if not any(trial.fault for trial in ledger.of(winner.candidate)):
+            elif results.affords(1):
+                results.run(winner.candidate, fresh=True)
+        if not any(trial.fault for trial in results.of(winner.candidate)):
             return replace(winner, paired_runs=runs)
     return None
 
 
 def _hold_at_depth(
-    ledger: Ledger, ladder: Sequence[Rung], top: Rung, changes: Candidate
+    results: TrialResults, ladder: Sequence[Rung], top: Rung, changes: Candidate
 ) -> Winner | None:
     """If it overflows at depth, retreat until it does not, and bisect what lies between."""
     winner, safe, failing = None, None, None
     rung: Rung | None = top
     retreats = iter(_RETREATS)
-    while rung and ledger.affords(1):
-        if not (trial := ledger.run(candidate := {**rung.change, **changes}, deep=True)):
+    while rung and results.affords(1):
+        if not (trial := results.run(candidate := {**rung.change, **changes}, deep=True)):
             break
         if trial.fault:
             failing = rung
@@ -131,6 +131,6 @@ def _hold_at_depth(
             rung = failing and middle(ladder, safe, failing)
         else:
             rung = fullest_within(ladder, rung.vram - next(retreats, math.inf))
-    if any(trial.deep for trial in ledger.trials):
+    if any(trial.deep for trial in results.trials):
         return winner
     return Winner({**top.change, **changes}, None)

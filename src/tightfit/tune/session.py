@@ -9,7 +9,7 @@ from functools import partial
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import EngineError, TightfitError
 from tightfit.families import family_of
-from tightfit.measure.runner import Runner
+from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.targets import engine_target
 from tightfit.measure.waiting import watched
 from tightfit.plan.turn import MIXES
@@ -23,13 +23,13 @@ from tightfit.settings import Goal
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.figures import figures_of
 from tightfit.tune.journal import Journal
-from tightfit.tune.lab import Lab
-from tightfit.tune.ledger import Ledger
-from tightfit.tune.pace import TRIALS_AIMED_AT, Pace, choose_pace
+from tightfit.tune.results import TrialResults
 from tightfit.tune.saved_fill import SavedFill
 from tightfit.tune.search import Winner, search
 from tightfit.tune.space import space_of
-from tightfit.tune.trial import Outcome
+from tightfit.tune.trial import TrialOutcome
+from tightfit.tune.trial_runner import TrialRunner
+from tightfit.tune.trial_size import TRIALS_AIMED_AT, TrialSize, choose_trial_size
 from tightfit.units import format_duration
 
 _SECONDS_TO_FINISH = 2
@@ -70,33 +70,40 @@ class Tuning:
             if not terms.resume:
                 self.journal.clear()
                 SavedFill.forget()
-            if not self.journal.pace:
-                self.journal.pace = Pace()
+            if not self.journal.trial_size:
+                self.journal.trial_size = TrialSize()
                 with suppress(EngineError):  # the first trial will fail too, and say how
-                    work = partial(choose_pace, Runner(target), MIXES[mix], share)
-                    self.journal.pace = watched(work, started + loading + seconds / 3)
+                    work = partial(choose_trial_size, WorkloadRunner(target), MIXES[mix], share)
+                    self.journal.trial_size = watched(work, started + loading + seconds / 3)
         self.candidates = Candidates(survey, goal, plan)
         expected = max(loading + share, time.monotonic() - started)
-        self.lab = Lab(self.candidates, self.journal, self.deadline, expected, terms.fill)
-        self.space = space_of(self.candidates, self.lab.pace.prompt)
-        self.ledger = Ledger(MIXES[mix], self.lab.trial, self.lab.trials_left, self.lab.fresh_trial)
+        self.trial_runner = TrialRunner(
+            self.candidates, self.journal, self.deadline, expected, terms.fill
+        )
+        self.space = space_of(self.candidates, self.trial_runner.trial_size.prompt)
+        self.results = TrialResults(
+            MIXES[mix],
+            self.trial_runner.trial,
+            self.trial_runner.trials_left,
+            self.trial_runner.fresh_trial,
+        )
 
     def run(self) -> tuple[Winner, Profile]:
-        if not (winner := search(self.space, self.ledger, self._terms.fill)):
+        if not (winner := search(self.space, self.results, self._terms.fill)):
             raise self._failure()
         self.journal.clear()
-        deep = winner.deep.outcome if winner.deep else Outcome()
+        deep = winner.deep.outcome if winner.deep else TrialOutcome()
         filled, stretched = (0, deep.depth) if deep.stretched else (deep.depth, 0)
         if self.is_full(filled):
             SavedFill.forget()
-        before, after, gain = figures_of(self.ledger, self.space.start.change, winner)
+        before, after, gain = figures_of(self.results, self.space.start.change, winner)
         return winner, Profile(
             datetime.now(UTC).isoformat(timespec="milliseconds"),
             place_of(self.candidates.survey),
             *self._facts,
             **profile_terms(self.candidates, winner.candidate),
             mix=self._terms.mix,
-            noise=self.ledger.noise,
+            noise=self.results.noise,
             before=before,
             after=after,
             gain=gain,
@@ -109,8 +116,8 @@ class Tuning:
         return depth >= min(_FULL * context, context - LEFT_FREE)
 
     def _failure(self) -> TightfitError:
-        faults = [trial.fault for trial in self.ledger.trials if trial.fault]
-        if not faults or self.lab.trials_left() < 1:
+        faults = [trial.fault for trial in self.results.trials if trial.fault]
+        if not faults or self.trial_runner.trials_left() < 1:
             return self._too_short()
         self.journal.clear()
         SavedFill.forget()

@@ -19,7 +19,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     prefill_tps: float = 0
     decode_tps: float = 0
     spread: float | None = None  # among its own parts, as a share of their mean
@@ -31,7 +31,7 @@ class Outcome:
 
 
 # Its second argument asks for a deep trial. None means that the time ran out.
-TrialFunction = Callable[[Candidate, bool], Outcome | None]
+TrialFunction = Callable[[Candidate, bool], TrialOutcome | None]
 
 
 @dataclass(frozen=True)

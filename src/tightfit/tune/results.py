@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from tightfit.plan.turn import Mix
-from tightfit.tune.trial import Candidate, Outcome, TrialFunction, has_collapsed
+from tightfit.tune.trial import Candidate, TrialFunction, TrialOutcome, has_collapsed
 
 _NOISE_UNTIL_MEASURED, _LEAST_NOISE = 0.03, 0.003
 _WEIGHT_OF_SPREADS = 2  # in repeated trials
@@ -22,12 +22,12 @@ class Trial:
     stage: str
     candidate: Candidate
     deep: bool
-    outcome: Outcome
+    outcome: TrialOutcome
     fault: str | None  # why it must not be used; later trials can show that
     fresh: bool = False  # it was run after the choice, and had no part in it
 
 
-class Ledger:
+class TrialResults:
     def __init__(
         self,
         mix: Mix,
@@ -59,7 +59,7 @@ class Ledger:
         trials = self.of(candidate)
         return bool(trials) and not any(trial.fault for trial in trials)
 
-    def typical(self, candidate: Candidate) -> list[Outcome]:
+    def typical(self, candidate: Candidate) -> list[TrialOutcome]:
         """Without stalls, or a first trial that a repeat shows to have met a cold machine."""
         sound = [trial for trial in self.of(candidate) if not trial.fault]
         fastest = min((self.mix.seconds(trial.outcome) for trial in sound), default=0)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean, harmonic_mean, stdev
 
 from tightfit.errors import EngineError
-from tightfit.measure.runner import WARM_UP_REPETITION, Runner
+from tightfit.measure.runner import WARM_UP_REPETITION, WorkloadRunner
 from tightfit.measure.workload import PROMPTS, Workload
 from tightfit.plan.turn import Mix
-from tightfit.tune.trial import Outcome
+from tightfit.tune.trial import TrialOutcome
 
 TRIALS_AIMED_AT = 24
 _PROMPT_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
@@ -16,18 +16,18 @@ _SHORTEST_ANSWER, _LONGEST_ANSWER = 12, 128
 
 
 @dataclass(frozen=True)
-class Pace:
+class TrialSize:
     """A trial reads one prompt from the corpus, and answers each of the short suite's three."""
 
     prompt: int = 256
     answer: int = 32
 
 
-def warm_up(runner: Runner) -> None:
+def warm_up(runner: WorkloadRunner) -> None:
     runner.run(Workload(32, 4), WARM_UP_REPETITION)
 
 
-def choose_pace(runner: Runner, mix: Mix, trial_seconds: float) -> Pace:
+def choose_trial_size(runner: WorkloadRunner, mix: Mix, trial_seconds: float) -> TrialSize:
     """About half of a trial goes to its prompt, and half to its answers."""
     room = (runner.target.context or 0) // 2
     sizes = [size for size in _PROMPT_SIZES if size <= min(mix.prompt, room)] or [max(room, 1)]
@@ -39,24 +39,24 @@ def choose_pace(runner: Runner, mix: Mix, trial_seconds: float) -> Pace:
             break
     affordable = (sample.prefill_tps or 0) * trial_seconds * 0.6
     answer = round((sample.decode_tps or 0) * trial_seconds / 2 / len(PROMPTS))
-    return Pace(
+    return TrialSize(
         max([sizes[0], *(size for size in sizes if size <= affordable)]),
         min(max(answer, _SHORTEST_ANSWER), _LONGEST_ANSWER),
     )
 
 
-def measure(runner: Runner, pace: Pace) -> Outcome:
+def measure(runner: WorkloadRunner, trial_size: TrialSize) -> TrialOutcome:
     """Every trial has the same text and seeds."""
     warm_up(runner)
-    prefill = runner.run(Workload(pace.prompt, 0), 0).prefill_tps
-    answers = [runner.run(Workload(0, pace.answer, 0, name), 0) for name in PROMPTS]
+    prefill = runner.run(Workload(trial_size.prompt, 0), 0).prefill_tps
+    answers = [runner.run(Workload(0, trial_size.answer, 0, name), 0) for name in PROMPTS]
     if not (speeds := [sample.decode_tps for sample in answers if sample.decode_tps]):
         # A model without a chat template, which may end every answer at once.
-        speeds = [runner.run(Workload(0, pace.answer), 0).decode_tps or 0]
+        speeds = [runner.run(Workload(0, trial_size.answer), 0).decode_tps or 0]
     if not (prefill and all(speeds)):
         raise EngineError("The engine gave no timings.")
     # With drafts the answers differ by their text, and that is no noise.
     is_noise = len(speeds) > 1 and not any(sample.drafted_tokens for sample in answers)
-    return Outcome(
+    return TrialOutcome(
         prefill, harmonic_mean(speeds), stdev(speeds) / fmean(speeds) if is_noise else None
     )
