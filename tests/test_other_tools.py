@@ -295,12 +295,12 @@ def test_an_mtp_file_in_the_cache_comes_with_its_model(user, tiny, tmp_path):
 
 def test_they_are_served_under_their_names_and_never_changed(user, hub, dense):
     weights = dense.read_bytes()
-    user.ollama("qwen3/8b", model=weights, system=b"Be brief.")
+    user.ollama("qwen3/latest", model=weights, system=b"Be brief.")
     user.hugging_face("Org/Cached", {"m-Q8_0.gguf": weights})
     user.llama_cpp("org/flat", {"m-Q4_0.gguf": weights})
     user.lm_studio("publisher/model", {"m-F16.gguf": weights})
     removals = {
-        "qwen3:8b": "ollama rm qwen3:8b",
+        "qwen3:latest": "ollama rm qwen3:latest",
         "Org/Cached:Q8_0": "hf cache rm model/Org/Cached",
         "org/flat:Q4_0": "delete .*org_flat_m-Q4_0.gguf",
         "publisher/model": "My Models",
@@ -316,14 +316,14 @@ def test_they_are_served_under_their_names_and_never_changed(user, hub, dense):
         )
         specs = ("qwen", "org/cached", "flat", "publisher/model")
         with serving(*specs, "-t", 1, "--context", 512) as server:
-            assert "Using qwen3:8b in place, from Ollama" in server.printed
+            assert "Using qwen3:latest in place, from Ollama" in server.printed
             assert "are not used: system prompt" in server.printed
             assert [each["id"] for each in server.http.get("/v1/models").json()["data"]] == [
                 *removals
             ]
             assert server.http.get("/api/tags").json()["models"][0]["details"]["format"] == "gguf"
-            for name in ("qwen3:8b", "Org/Cached:Q8_0"):
-                request = {"model": name, "prompt": "Hello", "max_tokens": 2}
+            for asked, name in (("qwen3", "qwen3:latest"), ("org/cached:q8_0", "Org/Cached:Q8_0")):
+                request = {"model": asked, "prompt": "Hello", "max_tokens": 2}
                 assert server.http.post("/v1/completions", json=request).json()["model"] == name
         for name, way in removals.items():
             with pytest.raises(BadInput, match=f"never changes.*{way}"):

@@ -130,9 +130,10 @@ class _Handler(QuietHandler):
     def do_HEAD(self) -> None:
         """Answer huggingface_hub's own downloader, which fills its cache."""
         route = _ROUTE.fullmatch(unquote(urlsplit(self.path).path))
-        content = self.hub.repos[route["repo"].lower()][route["name"]]
+        if (content := self.hub.repos[route["repo"].lower()].get(route["name"])) is None:
+            return self._answer(404)
         headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": "c" * 40}
-        self._answer(200, headers=headers | {"Content-Length": str(len(content))})
+        return self._answer(200, headers=headers | {"Content-Length": str(len(content))})
 
     def _note(self, path: str) -> None:
         self.hub.requests.append(path)

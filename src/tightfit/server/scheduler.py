@@ -77,7 +77,7 @@ class Scheduler:
         """Ollama's clients add `:latest`, and ignore case."""
         loose = name.lower().removesuffix(":latest")
         exact = (each for each in self.runners if name == each.name)
-        near = (each for each in self.runners if loose == each.name.lower())
+        near = (r for r in self.runners if loose == r.name.lower().removesuffix(":latest"))
         aliased = (each for each in self.runners if {name.lower(), loose} & each.aliases)
         return next(chain(exact, near, aliased), None)
 
