@@ -237,7 +237,9 @@ def test_repacking_is_tried_the_other_way_unless_it_is_pinned(tiny, pins, tried)
 @pytest.mark.parametrize("has_share", [False, True])
 def test_the_gpu_expert_cache_is_tried_with_each_cpu_share_and_comes_back(hollow_35b, has_share):
     found, goal = surveyed(hollow_35b, "gtx1060", context=32_768)
-    engine = replace(found.description.capabilities, gpu_cache_cpu_share=has_share)
+    engine = replace(
+        found.description.capabilities, gpu_cache_cpu_share=has_share, lacks=frozenset()
+    )
     found = replace(found, description=replace(found.description, capabilities=engine))
     candidates = Candidates(found, goal, start := found.plan(goal))
     space = space_of(candidates, 512)
