@@ -1,8 +1,9 @@
 """The list of engines."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
+
+import msgspec
 
 from tightfit.engine.driver import Description
 from tightfit.families import family_of
@@ -47,7 +48,7 @@ def engines_json(inventory: Inventory) -> dict[str, Any]:
             "path": str(entry.driver.path) if entry.driver.path else None,
             "default": entry.driver.name == inventory.default,
             "problem": entry.problem,
-            **(asdict(entry.description) if entry.description else {}),
+            **msgspec.to_builtins(entry.description or {}, order="deterministic"),
         }
         for entry in inventory.entries
     ]
