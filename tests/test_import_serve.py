@@ -113,3 +113,21 @@ def test_refusals(tiny, tmp_path, script, words):
 def test_a_model_or_a_script_is_needed(fresh_home):
     done = tightfit("serve")
     assert (done.returncode, "--from" in done.stderr) == (2, True)
+
+
+def test_it_keeps_repeated_flags_and_those_for_the_engine(tiny, tmp_path, llama_server, capsys):
+    (tmp_path / "answer.gbnf").write_text('root ::= "a"', encoding="utf-8")
+    script = (
+        f'llama-server -m "{tiny}" -c 1024 --override-kv a=int:1 --override-kv b=str:c -l 5+1 '
+        "-l 6-1 --grammar-file answer.gbnf --context-shift --cache-reuse 64 --mirostat 2 --prio 2"
+    )
+    pinned = Request.of(imported(tmp_path, script, "--engine", llama_server)).goal.pinned
+    assert pinned == {
+        **{"context": 1024, "metadata": (("a", 1), ("b", "c")), "logit_bias": ("5+1", "6-1")},
+        "engine_args": ("--grammar-file", str(tmp_path / "answer.gbnf")),
+        **{"context_shift": True, "cache_reuse": 64, "mirostat": 2},
+    }
+    assert "Left out --prio: it only tunes" in capsys.readouterr().err
+    pinned = Request.of(imported(tmp_path, script, "--engine", "embedded")).goal.pinned
+    assert pinned.keys() == {"context", "context_shift", "cache_reuse", "mirostat", "logit_bias"}
+    assert "--grammar-file: The embedded engine cannot take that" in capsys.readouterr().err

@@ -27,6 +27,8 @@ from tightfit.plan.calibration import load_key
 from tightfit.plan.plan import Budget, Capabilities, Plan, Tier
 from tightfit.plan.planner import make_plan
 from tightfit.runtime.launch import _hand_over_job
+from tightfit.server.apis.thinking import leaving_room
+from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.settings import KNOBS, Goal, Settings, affecting, spell
 from tightfit.units import GiB
 
@@ -38,6 +40,9 @@ TYPED = {
     **{"context": "8k", "ubatch": "256", "expert_cache": "1G", "kv_k": "q8_0", "kv_v": "q8_0"},
     **{"tensor_split": "3,1", "tensor_overrides": "exps=CPU", "spec_type": "none ngram-mod"},
     **{"rope_scaling": "yarn", "chat_template": __file__},
+    **{"metadata": "a.b=bool:true", "engine_args": "--grammar", "logit_bias": "5+1"},
+    **{"reasoning_effort": "low", "template_arguments": '{"a":1}', "reasoning_format": "none"},
+    **{"template_text": "chatml", "samplers": "top_k", "dry_allowed_length": "5"},
 }
 # Knobs that mean something only beside another.
 BESIDE = {"kv_unified": {"slots": 2}, "pager_readers": {"expert_cache": GiB}}
@@ -80,13 +85,21 @@ def to_the_library(model, plan):
     return written
 
 
+def to_each_request(plan):
+    request = with_samplers(with_thinking({}, plan.settings), plan.settings)
+    return leaving_room(
+        request, 9000, Settings(reasoning_budget=plan.settings.reasoning_budget), {}
+    )
+
+
 def to_llama_server(model, plan):
-    return flatten(server_flags(model, plan, Dialect())), to_the_library(model, plan)
+    flags = flatten(server_flags(model, plan, Dialect()))
+    return flags, to_the_library(model, plan), to_each_request(plan)
 
 
 def to_embedded(model, plan):
     command = EmbeddedDriver().command(Launch(model, plan, "name", 1, "key"))
-    return json.loads(command.stdin), to_the_library(model, plan)
+    return json.loads(command.stdin), to_the_library(model, plan), to_each_request(plan)
 
 
 @pytest.mark.parametrize("name", for_family("llama.cpp"))
@@ -105,7 +118,7 @@ def test_the_embedded_engine_names_a_knob_that_it_cannot_take(name, tiny):
         said = " ".join(plan.notices)
     except BadInput as error:
         said = str(error)
-    assert any(flag in said for flag in KNOBS[name].flags + KNOBS[name].off_flags)
+    assert any(flag in said for flag in (*KNOBS[name].flags, *KNOBS[name].off_flags, "--grammar"))
 
 
 @pytest.mark.parametrize("name", KNOBS)
@@ -116,7 +129,8 @@ def test_a_knob_reaches_ninfer_or_is_refused(name, folder):
     goal = Goal(beside | {name: another_value(name, getattr(usual.settings, name))})
     if name in for_family("ninfer"):
         changed = ninfer_plan(model, RTX_5080, goal)
-        assert ninfer_flags(model, changed) != ninfer_flags(model, usual)
+        given = [(ninfer_flags(model, plan), to_each_request(plan)) for plan in (usual, changed)]
+        assert given[0] != given[1]
     else:
         with pytest.raises(BadInput, match="NInfer, which has no --"):
             ninfer_plan(model, RTX_5080, goal)

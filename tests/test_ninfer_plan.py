@@ -205,7 +205,7 @@ def test_the_command_needs_no_engine_for_another_machine(model):
     assert sum(gpu[part] for part in parts) == 2_938_879_232
     assert "NInfer reserves 2,938,879,232 bytes" in tightfit(*arguments).stdout
 
-    script = tightfit(*arguments, "--emit", "sh", "--alias", "q").stdout
+    script = tightfit(*arguments, "--emit", "sh", "--alias", "q", "--reasoning-budget", 2048).stdout
     _, program, *words, _ = shlex.split(script.replace("\\\n", ""), comments=True)
     read = read_arguments(words)
     assert (program, read.model, read.door) == ("ninfer-serve", str(model.path), {"alias": "q"})

@@ -10,6 +10,7 @@ import pytest
 from support.command import serving, tightfit
 from support.native import missing
 from tightfit.server.apis.thinking import in_engine_terms, leaving_room
+from tightfit.settings import Settings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -85,7 +86,9 @@ def test_responses(server, effort):
     ],
 )
 def test_the_room_left_for_the_answer(fields, context_left, budget):
-    request = leaving_room(in_engine_terms(fields), context_left, None)
+    request = leaving_room(
+        in_engine_terms(fields), context_left, Settings(), in_engine_terms(fields)
+    )
     assert request["thinking_budget_tokens"] == budget
 
 

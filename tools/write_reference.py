@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tightfit.cli import tightfit
-from tightfit.cli.habits import ModelCommand
+from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import shared_options
 
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
@@ -24,8 +24,8 @@ folder for the user.
 SHARED = """\
 ## Flags of the commands that take a MODEL
 
-llama.cpp's flags have llama.cpp's meaning. A flag that is given is pinned, and the planner chooses
-the rest. `LLAMA_ARG_*` variables are ignored, since the plan would not count them. `--host`,
+llama.cpp's flags have llama.cpp's meaning, and [its other flags are answered too](flags.md). A flag
+that is given is pinned, and the planner chooses the rest. `--host`,
 `--port`, `--api-key` and `--alias` matter to `serve` and `plan --emit`.
 """
 

@@ -49,6 +49,7 @@ class Passed(Enum):
     IF_CHANGED = auto()
     ALWAYS = auto()  # its default differs from ours, or is chosen as it starts
     IF_KNOWN = auto()  # always, unless the build lacks the flag, and so the feature
+    BY_REQUEST = auto()  # the gateway adds it to each request, so only --emit writes its flag
     NEVER = auto()  # tightfit applies it, or works out other flags from it
 
 
@@ -77,7 +78,9 @@ class Knob:
     parse: Callable[[str], Any] | None  # None for a switch; it returns None for "planner's choice"
     metavar: str = "N"
     write: Callable[[Any], str] = str  # the inverse of `parse`
+    unusable: tuple[str, ...] = ()  # values that llama.cpp takes and that are left out here
     repeats: bool = False  # its value is a tuple, and each further flag adds to it
+    is_listed: bool = True  # one flag takes all of that tuple, with commas between its items
     is_file: bool = False  # its value is a path, which a script gives from its own folder
     engines: tuple[str, ...] = ("llama.cpp",)  # the families that take it
     passed: Passed = Passed.IF_CHANGED
@@ -90,3 +93,8 @@ class Knob:
     def switch(self, is_on: bool) -> str:
         """Return the flag that turns it on or off."""
         return (self.flags if is_on else self.off_flags or self.flags)[-1]
+
+    def texts(self, value: Any) -> list[str]:
+        """Return what follows the flag, for each time that it has to be given."""
+        parts = [value] if self.is_listed else [(item,) for item in value]
+        return [self.write(part) for part in parts]

@@ -1,14 +1,31 @@
 """Turn what was typed for a setting into its value, and back. None is the planner's choice."""
 
+import csv
+import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from tightfit.errors import BadInput
 from tightfit.units import MiB, parse_tokens
 
 ALL_LAYERS = 999
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(?==|\Z)", re.A)
+_SAMPLERS = {  # by their letters
+    **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "y": "typ_p", "p": "top_p"},
+    **{"m": "min_p", "x": "xtc", "t": "temperature", "a": "adaptive_p", "i": "infill"},
+}
+_OTHER_SAMPLER_NAMES = {
+    **{"nucleus": "top_p", "temp": "temperature"},
+    **dict.fromkeys(("typ", "typical", "typicalp"), "typ_p"),
+}
+
+
+def flag_in(word: str) -> str | None:
+    """Return the flag that a word is, without any `=value`; None for a value."""
+    return found[0] if (found := _FLAG.match(word)) else None
 
 
 def whole(least: int, most: int, auto: tuple[str, ...] = ()) -> Callable[[str], int | None]:
@@ -52,8 +69,98 @@ def context(text: str) -> int:
 
 
 def on_off_auto(text: str) -> str:
-    aliases = {"1": "on", "true": "on", "0": "off", "false": "off", "-1": "auto"}
+    aliases = {"1": "on", "true": "on", "enabled": "on", "-1": "auto"}
+    aliases |= {"0": "off", "false": "off", "disabled": "off"}
     return one_of("on", "off", "auto")(aliases.get(text.lower(), text))
+
+
+def effort(text: str) -> str | None:
+    level = one_of("default", "minimal", "low", "medium", "high", "xhigh", "max")(text)
+    return None if level == "default" else level
+
+
+def text_of(text: str) -> str:
+    if "\0" in text:
+        raise BadInput("It holds a NUL character, which no engine can be given.")
+    return text
+
+
+def one_text(text: str) -> tuple[str]:
+    return (text_of(text),)
+
+
+def json_object(text: str) -> str:
+    """Return it as text, since settings are frozen and stored."""
+    try:
+        if isinstance(value := json.loads(text), dict):
+            if not isinstance(value.get("enable_thinking", True), bool):
+                raise BadInput("enable_thinking must be true or false, without quotes.")
+            return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except (ValueError, RecursionError):
+        pass
+    raise BadInput(
+        f'{text[:200]!r} is not a JSON object like {{"key":true}}. Check that the shell passes its '
+        'quotes on: cmd and Windows PowerShell need \\" for each.'
+    )
+
+
+def template(text: str) -> str:
+    if text == "chatml" or "{{" in text or "{%" in text:
+        return text_of(text)
+    raise BadInput(
+        f"{text[:200]!r} is neither chatml nor a Jinja template. llama.cpp's other built-in names "
+        "work only without Jinja, and would be the whole prompt here. Leave the flag out to use "
+        "the model's own template, or name a file with --chat-template-file."
+    )
+
+
+def samplers(text: str) -> str:
+    """Read their names, or their letters as --sampler-seq has them, into llama.cpp's names."""
+    plain = {name.replace("_", ""): name for name in _SAMPLERS.values()} | _OTHER_SAMPLER_NAMES
+    typed = [re.sub("[-_]", "", name.strip().lower()) for name in re.split("[;,]", text)]
+    if any(typed) and all(name in plain for name in typed if name):
+        return ";".join(plain[name] for name in typed if name)
+    if text and {*text} <= _SAMPLERS.keys():
+        return ";".join(_SAMPLERS[letter] for letter in text)
+    names = ", ".join(_SAMPLERS.values())
+    raise BadInput(f"{text!r} is not a list of samplers. Put `;` between any of {names}.")
+
+
+def logit_bias(text: str) -> tuple[str]:
+    if not re.fullmatch(r"\d{1,9}[+-](\d+\.?\d*|\.\d+|inf)", text, re.A):
+        raise BadInput(f"{text!r} is not a token and its bias. Write it like 15043+1 or 15043-inf.")
+    return (text,)
+
+
+def metadata(text: str) -> tuple[tuple[str, bool | int | float | str], ...]:
+    """Read KEY=TYPE:VALUE,... for --override-kv."""
+    readers: dict[str, Callable[[str], Any]] = {
+        "int": whole(-(2**63), 2**63 - 1),
+        "float": real(),
+        "bool": lambda word: one_of("true", "false")(word) == "true",
+        "str": text_of,
+    }
+    pairs = []
+    for item in next(csv.reader([text.replace("\n", " ")]), None) or [""]:
+        found = re.fullmatch(rf"([^=]+)=({'|'.join(readers)}):(.*)", item.strip())
+        if not found or max(len(part.encode(errors="replace")) for part in found.groups()) > 127:
+            raise BadInput(
+                f"{item[:200]!r} is not KEY=TYPE:VALUE, with a type of int, float, bool or str, "
+                "and at most 127 bytes in the key and in the value."
+            )
+        pairs.append((found[1], readers[found[2]](found[3])))
+    return tuple(pairs)
+
+
+def write_metadata(pairs: tuple[tuple[str, bool | int | float | str], ...]) -> str:
+    return csv_row(
+        f"{key}={type(value).__name__}:{str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in pairs
+    )
+
+
+def csv_row(items: Iterable[str]) -> str:
+    return ",".join('"' + item.replace('"', '""') + '"' if "," in item else item for item in items)
 
 
 def gpu_layers(text: str) -> int | None:

@@ -57,6 +57,16 @@ def _sampler(
     return _knob(None, flags, help, parse, embedded=Param(f"sampling.{param}", bit=bit), **facts)
 
 
+def _request_default(flags: str, help: str, parse: Any = None, **facts: Any) -> Any:
+    unset = () if facts.get("repeats") else None
+    return _knob(unset, flags, help, parse, passed=Passed.BY_REQUEST, embedded=INDIRECT, **facts)
+
+
+def _ngram_mod(name: str, help: str) -> Any:
+    param = Param(f"speculative.ngram_mod.n_{name}")
+    return _knob(None, f"--spec-ngram-mod-n-{name}", help, parsers.whole(0, 1024), embedded=param)
+
+
 @dataclass(frozen=True)
 class Settings:
     """Sizes are bytes. None leaves a value to the model or the engine."""
@@ -258,6 +268,7 @@ class Settings:
         "MiB of RAM for conversations that left their slot.",
         parsers.mebibytes,
         write=parsers.write_mebibytes,
+        unusable=("-1",),
         passed=Passed.IF_KNOWN,
         embedded=Param("cache_ram_mib", lambda size: size // MiB),
         group=Group.RAM_CACHES,
@@ -265,7 +276,7 @@ class Settings:
     )
     checkpoints: int = _knob(
         3,
-        "-ctxcp --ctx-checkpoints",
+        "-ctxcp --ctx-checkpoints --swa-checkpoints",
         "Points per slot that a hybrid or sliding-window model can go back to.",
         parsers.whole(0, 1024),
         passed=Passed.IF_KNOWN,
@@ -314,6 +325,25 @@ class Settings:
         affects=Affects.BUFFERS | Affects.SPEED | Affects.TURN,
         group=Group.DRAFTS,
         cost=Cost.DRAFTS,
+    )
+    ngram_match: int | None = _ngram_mod("match", "Tokens that ngram-mod looks up.")
+    ngram_min: int | None = _ngram_mod("min", "The fewest tokens that ngram-mod drafts.")
+    ngram_max: int | None = _ngram_mod("max", "The most tokens that ngram-mod drafts.")
+    image_min_tokens: int | None = _knob(
+        None,
+        "--image-min-tokens",
+        "The fewest tokens that a picture becomes, where the model lets that vary.",
+        parsers.whole(1, 2**20, ("-1",)),
+        embedded=Param("image_min_tokens"),
+        affects=Affects.KV_STATE,
+    )
+    image_max_tokens: int | None = _knob(
+        None,
+        "--image-max-tokens",
+        "The most tokens that a picture becomes.",
+        parsers.whole(1, 2**20, ("-1",)),
+        embedded=Param("image_max_tokens"),
+        affects=Affects.KV_STATE,
     )
     vision_tokens: int | None = _knob(
         None,
@@ -390,10 +420,110 @@ class Settings:
         "--yarn-beta-slow", "YaRN: high correction.", parsers.real(), Param("yarn_beta_slow")
     )
 
+    # A state that was shifted is close to what its tokens would give, and not the same.
+    cache_reuse: int = _knob(
+        0,
+        "--cache-reuse",
+        "Shift and keep runs of this many tokens that follow a change in the prompt.",
+        parsers.whole(0, _INT32),
+        embedded=Param("n_cache_reuse"),
+        affects=Affects.KV_STATE,
+    )
+    context_shift: bool = _knob(
+        False,
+        "--context-shift / --no-context-shift",
+        "When an answer fills the context, forget older tokens and go on.",
+        embedded=Param("ctx_shift"),
+        affects=Affects.KV_STATE,
+    )
+    keep: int = _knob(
+        0,
+        "--keep",
+        "Tokens at the start that a context shift keeps; -1 for the whole prompt.",
+        parsers.whole(-1, _INT32),
+        embedded=Param("n_keep"),
+    )
+    metadata: tuple[tuple[str, bool | int | float | str], ...] = _knob(
+        (),
+        "--override-kv",
+        "Replace values in the model's metadata. The plan uses them too.",
+        parsers.metadata,
+        metavar="KEY=TYPE:VALUE",
+        write=parsers.write_metadata,
+        repeats=True,
+        is_listed=False,
+        affects=Affects.KV_STATE | Affects.BUFFERS,
+    )
+    engine_args: tuple[str, ...] = _knob(
+        (),
+        "--engine-arg",
+        "One word for llama-server, as after `--`. The plan does not count it.",
+        parsers.one_text,
+        metavar="WORD",
+        write=" ".join,
+        repeats=True,
+        is_listed=False,
+        passed=Passed.NEVER,
+        affects=Affects.KV_STATE | Affects.BUFFERS,
+    )
+
+    reasoning: str | None = _request_default(
+        "-rea --reasoning",
+        "Whether the model thinks, unless a request says so itself.",
+        parsers.on_off_auto,
+        metavar="on|off|auto",
+        engines=_BOTH,
+    )
+    reasoning_budget: int | None = _request_default(
+        "--reasoning-budget",
+        "The most tokens of thinking, unless a request gives a number; 0 turns thinking off.",
+        parsers.whole(0, _INT32, ("-1",)),
+        engines=_BOTH,
+    )
+    reasoning_effort: str | None = _request_default(
+        "--reasoning-effort",
+        "The effort of a request that names none.",
+        parsers.effort,
+        metavar="LEVEL",
+        engines=_BOTH,
+    )
+    reasoning_preserve: bool | None = _request_default(
+        "--reasoning-preserve / --no-reasoning-preserve",
+        "Keep earlier turns' thinking in the prompt, where the template can.",
+    )
+    template_arguments: str | None = _request_default(
+        "--chat-template-kwargs",
+        "Further arguments for the chat template. A request's own win.",
+        parsers.json_object,
+        metavar="JSON",
+    )
+    reasoning_format: str = _knob(
+        "auto",
+        "--reasoning-format",
+        "Where thinking goes: in `reasoning_content`, or with `none` in the answer's text.",
+        parsers.one_of("auto", "none", "deepseek", "deepseek-legacy"),
+        metavar="FORMAT",
+        embedded=Param("reasoning_format", {"none": 0, "deepseek-legacy": 2, "deepseek": 3}.get),
+    )
+    reasoning_message: str | None = _sampler(
+        "--reasoning-budget-message",
+        "Words that end the thinking when its budget is spent.",
+        parsers.text_of,
+        "reasoning_budget_message",
+        metavar="TEXT",
+    )
+    template_text: str | None = _knob(
+        None,
+        "--chat-template",
+        "A Jinja template to use instead of the model's, or `chatml`.",
+        parsers.template,
+        metavar="TEXT",
+        embedded=Param("chat_template"),
+    )
     chat_template: str | None = _knob(
         None,
         "--chat-template-file",
-        "A Jinja template to use instead of the model's.",
+        "The same, from a file.",
         parsers.file,
         metavar="FILE",
         is_file=True,
@@ -413,10 +543,15 @@ class Settings:
         "Most tokens in an answer.",
         parsers.whole(0, _INT32, ("-1",)),
         engines=_BOTH,
+        unusable=("-2",),
         embedded=Param("n_predict"),
     )
     seed: int | None = _sampler(
-        "-s --seed", "Random seed.", parsers.whole(0, 2**32 - 2, ("-1",)), "seed", engines=_BOTH
+        "-s --seed",
+        "Random seed.",
+        parsers.whole(0, 2**32 - 2, ("-1", str(2**32 - 1))),
+        "seed",
+        engines=_BOTH,
     )
     temperature: float | None = _sampler(
         "--temp --temperature", "Temperature.", parsers.real(0), "temp", 6, engines=_BOTH
@@ -439,6 +574,7 @@ class Settings:
         parsers.whole(0, _INT32),
         "penalty_last_n",
         7,
+        unusable=("-1",),
     )
     repeat_penalty: float | None = _sampler(
         "--repeat-penalty", "Repetition penalty.", parsers.real(0.001), "penalty_repeat", 8
@@ -448,6 +584,82 @@ class Settings:
     )
     frequency_penalty: float | None = _sampler(
         "--frequency-penalty", "Frequency penalty.", parsers.real(), "penalty_freq", engines=_BOTH
+    )
+    samplers: str | None = _sampler(
+        "--samplers --sampler-seq --sampling-seq",
+        "The samplers in their order: names with `;` between them, or their letters.",
+        parsers.samplers,
+        "samplers",
+        0,
+        metavar="LIST",
+    )
+    top_n_sigma: float | None = _request_default(
+        "--top-nsigma --top-n-sigma", "Top-n-sigma sampling.", parsers.real()
+    )
+    xtc_probability: float | None = _sampler(
+        "--xtc-probability", "How often XTC acts.", parsers.real(0, 1), "xtc_probability", 4
+    )
+    xtc_threshold: float | None = _sampler(
+        "--xtc-threshold", "XTC's threshold.", parsers.real(0, 1), "xtc_threshold", 5
+    )
+    dry_multiplier: float | None = _sampler(
+        "--dry-multiplier", "The strength of DRY's penalty.", parsers.real(0), "dry_multiplier"
+    )
+    dry_base: float | None = _sampler("--dry-base", "DRY's base.", parsers.real(1), "dry_base")
+    dry_allowed_length: int | None = _sampler(
+        "--dry-allowed-length",
+        "The longest repetition that DRY allows.",
+        parsers.whole(0, _INT32),
+        "dry_allowed_length",
+    )
+    dry_penalty_last_n: int | None = _sampler(
+        "--dry-penalty-last-n",
+        "Tokens that DRY looks back.",
+        parsers.whole(0, _INT32),
+        "dry_penalty_last_n",
+        unusable=("-1",),
+    )
+    dry_breakers: tuple[str, ...] = _request_default(
+        "--dry-sequence-breaker",
+        "A text that ends a repetition for DRY, or `none`. Repeatable.",
+        parsers.one_text,
+        metavar="TEXT",
+        write=" ".join,
+        repeats=True,
+        is_listed=False,
+    )
+    adaptive_target: float | None = _sampler(
+        "--adaptive-target", "Adaptive-p's target.", parsers.real(-1, 1), "adaptive_target"
+    )
+    adaptive_decay: float | None = _sampler(
+        "--adaptive-decay", "Adaptive-p's decay.", parsers.real(0, 0.99), "adaptive_decay"
+    )
+    dynatemp_range: float | None = _sampler(
+        "--dynatemp-range", "Dynamic temperature's range.", parsers.real(0), "dynatemp_range"
+    )
+    dynatemp_exponent: float | None = _sampler(
+        "--dynatemp-exp", "Dynamic temperature's exponent.", parsers.real(), "dynatemp_exponent"
+    )
+    mirostat: int | None = _sampler(
+        "--mirostat", "Mirostat's version; 0 for none.", parsers.whole(0, 2), "mirostat", 9
+    )
+    mirostat_tau: float | None = _sampler(
+        "--mirostat-ent", "Mirostat's target entropy.", parsers.real(0), "mirostat_tau", 10
+    )
+    mirostat_eta: float | None = _sampler(
+        "--mirostat-lr", "Mirostat's learning rate.", parsers.real(0), "mirostat_eta", 11
+    )
+    logit_bias: tuple[str, ...] = _request_default(
+        "-l --logit-bias",
+        "Make a token more or less likely, like 15043+1. Repeatable.",
+        parsers.logit_bias,
+        metavar="TOKEN+BIAS",
+        write=" ".join,
+        repeats=True,
+        is_listed=False,
+    )
+    ignore_eos: bool | None = _request_default(
+        "--ignore-eos", "Never let the model end its answer."
     )
 
     @property
@@ -518,7 +730,7 @@ def as_flags(values: Mapping[str, Any]) -> str:
         elif name == "expert_cache" or value in (None, ()):  # which have no spelling for "off"
             words.append(f"no {knob.flags[-1]}")
         else:
-            words.append(f"{knob.flags[-1]} {spell(name, value)}")
+            words += (f"{knob.flags[-1]} {text}" for text in knob.texts(value))
     return " ".join(words)
 
 
@@ -559,6 +771,11 @@ class Goal:
     room: Memory | None = None
     spare: Memory | None = None
     suggests: bool = True  # changes that would fit, each of which takes another plan
+
+    @property
+    def changed(self) -> set[str]:
+        """The pins that an engine has to act on, because they differ from the defaults."""
+        return {name for name, value in self.pinned.items() if value != getattr(Settings, name)}
 
     def without_suggestions(self) -> "Goal":
         """Return this goal for a plan whose messages nobody reads."""

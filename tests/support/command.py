@@ -51,8 +51,10 @@ class Server:
 
 @contextmanager
 def serving(*arguments, command=TIGHTFIT, **options):
+    words = [*map(str, arguments)]
+    end = words.index("--") if "--" in words else len(words)
     process = psutil.Popen(
-        [*command, "serve", *map(str, arguments), "--port", "0"],
+        [*command, "serve", *words[:end], "--port", "0", *words[end:]],
         stderr=subprocess.PIPE,
         encoding="utf-8",
         **options,

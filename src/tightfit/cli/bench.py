@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tightfit.cli.habits import ModelCommand
+from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import Parsed, Request
 from tightfit.cli.starting import loader_for, offer_better_engine, say, verbose_option
 from tightfit.cli.sweeps import sweep, sweep_options, with_switch_values

@@ -150,7 +150,11 @@ def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
     values = typed | {name: value for name, value in imported.items() if typed[name] is None}
     return values | {
         "no_mmproj": no_vision,
-        **{name: (goal.pinned.get(name, ()),) for name, knob in KNOBS.items() if knob.repeats},
+        **{
+            name: typed[name] or (goal.pinned.get(name, ()),)
+            for name, knob in KNOBS.items()
+            if knob.repeats
+        },
         "rpc": typed["rpc"] or ((parse_workers(better.rpc),) if better.rpc else ()),
     }
 

@@ -101,7 +101,9 @@ def shared_options() -> Iterator[click.Option]:
         type=Parsed(parse_tokens, "TOKENS"),
     )
     yield _option("mmproj", "-mm --mmproj", "Vision projector.", metavar="FILE")
-    yield _option("no_mmproj", "--no-mmproj", "Load no vision projector.", is_flag=True)
+    yield _option(
+        "no_mmproj", "--no-mmproj --no-mmproj-auto", "Load no vision projector.", is_flag=True
+    )
     yield _option("cpu_moe", "-cmoe --cpu-moe", "Keep all experts in RAM.", is_flag=True)
     for name, knob in KNOBS.items():
         if knob.parse:

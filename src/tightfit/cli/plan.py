@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tightfit.cli.habits import ModelCommand
+from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import say
 from tightfit.errors import BadInput, DoesNotFit, TightfitError

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tightfit.cli.habits import ModelCommand
+from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import loader_for, offer_better_engine, say, verbose_option
 from tightfit.errors import BadInput, TightfitError

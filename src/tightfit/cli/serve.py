@@ -9,9 +9,9 @@ from click.core import ParameterSource
 
 from tightfit.cli.config import read_config
 from tightfit.cli.conversations import store_options
-from tightfit.cli.habits import ModelCommand
 from tightfit.cli.importing import script_entries
 from tightfit.cli.lineup import Entry, Flags, line_up, stored_entries
+from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import LOOPBACK, Parsed, shared_options
 from tightfit.cli.starting import say, verbose_option
 from tightfit.conversations.store import open_store

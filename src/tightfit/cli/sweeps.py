@@ -7,18 +7,22 @@ import click
 
 from tightfit import parsers
 from tightfit.cli.options import Parsed, shared_options
+from tightfit.knob import Passed
 from tightfit.measure.sweep import combinations, sweep_of
 from tightfit.settings import KNOBS
 
+_TEXTS = ("FILE", "TEXT", "LIST")
 # Their values have commas of their own, or are not the engine's business.
 _SINGLE = (
     "rpc",
     "port",
     "mix",
-    *(name for name, knob in KNOBS.items() if knob.repeats or knob.is_file),
+    *(name for name, knob in KNOBS.items() if knob.repeats or knob.metavar in _TEXTS),
 )
-_NOT_TAKEN = ("max_tokens", "host", "port")
-_SWITCHES = [name for name, knob in KNOBS.items() if not knob.parse]
+# It sets the length of its answers itself, and sends its requests past the gateway.
+_UNUSED = ("max_tokens", *(name for name in KNOBS if KNOBS[name].passed is Passed.BY_REQUEST))
+_NOT_TAKEN = (*_UNUSED, "host", "port")
+_SWITCHES = [name for name, knob in KNOBS.items() if not (knob.parse or name in _UNUSED)]
 
 
 def sweep_options(command: click.Command) -> click.Command:
@@ -40,6 +44,8 @@ def _switch(name: str) -> Iterator[click.Option]:
     """`--repack` and `--no-repack` as anywhere, and `--repack 0,1` as in llama-bench."""
     knob = KNOBS[name]
     for key, flags, means in ((name, knob.flags, True), (f"no_{name}", knob.off_flags, False)):
+        if not flags:
+            continue
 
         def parse(text: str, means: bool = means) -> bool:
             return (parsers.one_of("0", "1")(text) == "1") == means
@@ -72,10 +78,10 @@ def sweep(values: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, Any]]]
     variants = []
     for chosen in combinations(lists):
         single = (
-            values | {name: value for name, (_, value) in chosen.items()} | {"max_tokens": None}
+            values | {name: value for name, (_, value) in chosen.items()} | dict.fromkeys(_UNUSED)
         )
         for name in _SWITCHES:
-            if (negated := single.pop(f"no_{name}")) is not None:
+            if (negated := single.pop(f"no_{name}", None)) is not None:
                 single[name] = negated
         varied = {flags[name]: text for name, (text, _) in chosen.items() if len(lists[name]) > 1}
         variants.append((varied, single))

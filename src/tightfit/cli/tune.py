@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tightfit import file_ops
-from tightfit.cli.habits import ModelCommand
+from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import Parsed, Request, model_options
 from tightfit.cli.starting import listener_for, offer_better_engine, say, verbose_option
 from tightfit.plan.turn import USUAL_MIX

@@ -1,7 +1,8 @@
 """What a saved state is tied to. The engine itself would accept other weights or another rope."""
 
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,11 +49,19 @@ def origin_of(
         program and program.stat().st_mtime_ns,  # a build from a source archive has no version
         [getattr(settings, name) for name in _FORMAT_1],
         *sorted(settings.changed(later).items()),
+        *map(_fingerprint, _files_among(settings.engine_args)),
     )
     projector_digest = (
         _digest(_fingerprint(projector.path)) if projector and settings.vision else None
     )
     return Origin(_digest(setup), settings.kv_k, settings.kv_v, rotated, projector_digest)
+
+
+def _files_among(words: Sequence[str]) -> list[Path]:
+    """Find the files that an engine's own flags name, also as `one,other:SCALE`."""
+    items = (item for word in words for item in dict.fromkeys((word, *word.split(","))))
+    names = (name for item in items for name in (item, item.rpartition(":")[0]))
+    return [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113 (it never raises)
 
 
 def _fingerprint(

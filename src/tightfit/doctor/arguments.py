@@ -15,8 +15,16 @@ from tightfit.doctor.secrets import flag_only
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]{0,60})(=?)(.*)", re.S)
 _TYPOGRAPHIC = re.compile(r"[\u2010-\u2015\u2212][-\u2010-\u2015]?(?=[A-Za-z])")
 _ADDING_UP = ("--override-tensor", "--api-key", "--spec-type")
-_REPEATABLE = ("--lora", "--lora-scaled", "--logit-bias", "--override-kv", "--dry-sequence-breaker")
-_MOST_MISTAKES = 20
+_REPEATABLE = (
+    "--lora",
+    "--lora-scaled",
+    "--control-vector",
+    "--control-vector-scaled",
+    "--logit-bias",
+    "--override-kv",
+    "--dry-sequence-breaker",
+)
+_MOST_MISTAKES, _MOST_REPEATS = 20, 1000
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,11 @@ class Argument:
     spelled: str  # the flag or the variable, as the script has it
     value: str = ""
     on: bool = True
+    earlier: tuple[str, ...] = ()  # its values before this one, if every one counts
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return (*self.earlier, self.value)
 
 
 def read_arguments(invocation: Invocation) -> tuple[dict[str, Argument], list[Finding]]:
@@ -37,7 +50,9 @@ def read_arguments(invocation: Invocation) -> tuple[dict[str, Argument], list[Fi
         name = argument.flag.name
         if (earlier := typed.pop(name, None)) and name in _ADDING_UP:
             argument = replace(argument, value=f"{earlier.value},{argument.value}"[:32_768])
-        elif earlier and name not in _REPEATABLE and earlier != argument:
+        elif earlier and name in _REPEATABLE:
+            argument = replace(argument, earlier=(*earlier.earlier, earlier.value)[-_MOST_REPEATS:])
+        elif earlier and earlier != argument:
             message = f"{argument.spelled} is given more than once, and only the last counts."
             findings.append(Finding("repeated-flag", "info", message, "Remove the others."))
         typed[name] = argument

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.doctor.finding import Finding
+from tightfit.doctor.known_flags import SPELLINGS
 from tightfit.doctor.launch import Door
 from tightfit.doctor.places import is_here
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.invocation import UNKNOWN
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
+from tightfit.engine.other_flags import why_not
 from tightfit.errors import BadInput
 from tightfit.families import family_of
 from tightfit.knob import Cost, Group
@@ -22,6 +24,9 @@ _ALTERNATIVES = ({"context", "total_context"}, {"rope_scale", "rope_freq_scale"}
 # The slots stay, since clients count on them.
 _GIVEN_UP_IN_TURN = tuple(
     tuple(with_groups(costing(cost), Group.LAYERS)) for cost in Cost if cost is not Cost.SLOTS
+)
+_NEEDS_A_SERVER = (
+    "The embedded engine cannot take that, but any llama-server can. Name one with --engine."
 )
 _EMBEDDING = ("--embeddings", "--reranking")  # which the model's file tells
 _DONE_ANYWAY = ("--jinja", "--fit", "--load-mode", "--no-mmproj", "--api-key-file")
@@ -87,9 +92,15 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         }
     if case.model and (case.model.pooling or "pooling" in pins):
         others = {name: value for name, value in others.items() if name not in _EMBEDDING}
+    passed = [name for name in others if name in launch.passable and name != "--device"]
+    lacking = [name for name in pins if name in site.engine.lacks]
+    for name in (*lacking, *(passed if "engine_args" in site.engine.lacks else ())):
+        leave_out(name, _NEEDS_A_SERVER)
     for name in list(others):
-        if name not in _DONE_ANYWAY and not (name == "--device" and launch.cpu_only):
-            leave_out(name, "tightfit has no such setting.")
+        if name in passed:
+            pins["engine_args"] = (*pins.get("engine_args", ()), *launch.passable[name])
+        elif name not in _DONE_ANYWAY and not (name == "--device" and launch.cpu_only):
+            leave_out(name, why_not(SPELLINGS[name].name if name in SPELLINGS else name))
 
     def goal_without(names: Sequence[str]) -> Goal:
         goal = _goal({name: value for name, value in pins.items() if name not in names}, typed)

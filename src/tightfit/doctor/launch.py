@@ -32,6 +32,9 @@ class Launch:
     on_hub: bool = False
     projector: str | None = None
     findings: tuple[Finding, ...] = ()  # about its spelling
+    passable: Mapping[str, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # words, for some `others`
 
     @property
     def load_mode(self) -> str:

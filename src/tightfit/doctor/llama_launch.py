@@ -8,11 +8,12 @@ from typing import Any
 from tightfit.doctor.arguments import Argument, read_arguments
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import UNLIMITED, Door, Launch
-from tightfit.doctor.places import resolve, seen_from_outside
+from tightfit.doctor.places import is_here, resolve, seen_from_outside
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.scripts.yaml_files import ASSIGNED_PORT
 from tightfit.doctor.secrets import quotable
 from tightfit.engine.flags import Dialect
+from tightfit.engine.other_flags import goes_to_the_engine
 from tightfit.errors import BadInput
 from tightfit.parsers import ALL_LAYERS, whole
 from tightfit.settings import KNOBS, SPEC_TYPES
@@ -20,8 +21,6 @@ from tightfit.units import parse_tokens
 
 _SECRET = ("--api-key", "--hf-token", "--connect-code")
 _PATHS = ("--model", "--mmproj", "--model-draft")
-# Valid for llama.cpp, where our own parsers have no use for them.
-_AS_IF_UNSET = {("max_tokens", "-2"), ("repeat_last_n", "-1"), ("seed", "4294967295")}
 _BACKTRACKS = re.compile(r"[*+}]\)+[*+{]|(?:\.[*+].{0,9}){5}")
 _FROM_TOO_MUCH = "tightfit does not try a pattern that could take hours to match. Simplify it."
 
@@ -32,6 +31,7 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
     pins: dict[str, Any] = {}
     others: dict[str, str] = {}
     spelled: dict[str, str] = {}
+    passable: dict[str, tuple[str, ...]] = {}
     for name, argument in arguments.items():
         findings += _refusals(argument, dialect)
         flag, value = argument.flag, argument.value
@@ -45,12 +45,17 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
         spelled[key] = f"{argument.spelled} {shown(value)[:60]}" if plain else argument.spelled
         if not setting:
             others[key] = value
-        elif UNKNOWN in value:
+            if goes_to_the_engine(name) and not flag.instead and UNKNOWN not in value:
+                passable[key] = _words_of(argument, invocation, folder)
+        elif UNKNOWN in "".join((*argument.earlier, value)):
             findings.append(_unresolved(argument))
         elif not (flag.values or name == "--cpu-moe"):
             pins[setting] = argument.on
         elif setting == "spec_type" and not set(value.split(",")) <= set(SPEC_TYPES):
             others[name], spelled[name] = value, spelled[key]
+        elif setting in KNOBS and not KNOBS[setting].is_listed:
+            each = (_parsed(argument, _parser(setting), text, findings) for text in argument.values)
+            pins[setting] = sum(filter(None, each), ())
         elif (parsed := _parsed(argument, _parser(setting), value, findings)) is not None:
             pins[setting] = parsed
 
@@ -79,7 +84,24 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
         on_hub,
         projector,
         (*findings,),
+        passable,
     )
+
+
+def _words_of(argument: Argument, invocation: Invocation, folder: Path) -> tuple[str, ...]:
+    """Return a flag as an engine that runs in another folder needs it."""
+    flag = argument.flag
+    spelled = (
+        argument.spelled
+        if argument.spelled[0] == "-"
+        else (flag.on if argument.on else flag.off)[-1]
+    )
+    words: list[str] = []
+    for value in argument.values:
+        path = resolve(value, invocation, folder) if value else value
+        values = value.split() if flag.values > 1 else [path if is_here(path) else value]
+        words += [spelled, *values[: flag.values]]
+    return tuple(words)
 
 
 def keys_of(invocation: Invocation) -> set[str]:
@@ -96,10 +118,10 @@ def _parser(setting: str) -> Callable[[str], Any]:
     parse: Any = parse_tokens if setting == "total_context" else KNOBS[setting].parse
 
     def lenient(value: str) -> Any:
-        if (setting, value) in _AS_IF_UNSET:
-            return None
         if (setting, value) == ("prompt_cache", "-1"):
             return UNLIMITED
+        if setting in KNOBS and value in KNOBS[setting].unusable:
+            return None
         if setting == "tensor_overrides" and _BACKTRACKS.search(value):
             raise BadInput(_FROM_TOO_MUCH)
         if setting == "spec_type":  # of several, MTP is the one that takes memory
@@ -112,7 +134,9 @@ def _parser(setting: str) -> Callable[[str], Any]:
 def _parsed(
     argument: Argument, parse: Callable[[str], Any], value: str, findings: list[Finding]
 ) -> Any:
-    spelled, value = argument.spelled, value.strip()
+    spelled = argument.spelled
+    is_text = (name := argument.flag.setting) and KNOBS[name].metavar == "TEXT"
+    value = value if is_text else value.strip()
     try:
         parsed = parse(value)
     except (BadInput, OverflowError, RecursionError) as error:  # the last two: from a regex

@@ -7,7 +7,7 @@ from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import Launch
 from tightfit.doctor.places import is_here
 from tightfit.doctor.scripts.invocation import shown
-from tightfit.engine.catalogue import choose_engine
+from tightfit.engine.catalogue import all_drivers, choose_engine
 from tightfit.engine.flags import Dialect
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput
@@ -46,6 +46,10 @@ def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = 
     machine = read_machine(machine_file) if machine_file else probe(gpus=gpus)
     site = Site(machine, description.capabilities, findings=tuple(map(_passed_over, choice.broken)))
     if own_engine:  # the script's spelling does not matter then
+        if not engine and any(isinstance(each, LlamaServerDriver) for each in all_drivers()):
+            return replace(
+                site, engine=replace(site.engine, lacks=frozenset())
+            )  # it is chosen then
         return site
     if not engine:
         return replace(site, engine=Capabilities())

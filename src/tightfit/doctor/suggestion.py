@@ -2,7 +2,7 @@
 
 from tightfit.doctor.examine import Verdict
 from tightfit.doctor.scripts.invocation import UNKNOWN
-from tightfit.settings import KNOBS, spell
+from tightfit.settings import KNOBS
 
 
 def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
@@ -19,12 +19,15 @@ def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
             words += ["--no-mmproj"] * (not value and not better.projector)
         elif isinstance(value, bool):
             words.append(KNOBS[name].switch(value))
-        else:
-            words += [KNOBS[name].flags[0], spell(name, value)]
+        elif name != "engine_args":
+            words += (
+                word for text in KNOBS[name].texts(value) for word in (KNOBS[name].flags[0], text)
+            )
     valued["--rpc"] = better.rpc
     if serves:
         valued |= {"--host": door.host, "--port": door.port, "--alias": door.alias}
         valued["--api-key"] = "KEY" if door.locked else None
     for flag, value in valued.items():
         words += [] if value is None else [flag, str(value)]
-    return words
+    passed = goal.pinned.get("engine_args")
+    return [*words, "--", *passed] if passed else words

@@ -1,12 +1,12 @@
 """The engines on this machine, and the choice among them."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tightfit.engine.driver import Description, Driver
-from tightfit.engine.embedded import INSTALL_ANOTHER, NOTHING_TO_ATTACH_TO, EmbeddedDriver
+from tightfit.engine.embedded import INSTALL_ANOTHER, LACKS, NOTHING_TO_ATTACH_TO, EmbeddedDriver
 from tightfit.engine.install import installed
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput, TightfitError
@@ -63,9 +63,14 @@ def _drivers_of(family: Family, name: str | None) -> list[Driver]:
     )
 
 
-def choose_engine(name: str | None, rpc: Sequence[str] = ()) -> Choice:
-    """Choose a llama.cpp: the named one, else the first with a GPU, else one with the pager."""
+def choose_engine(name: str | None, rpc: Sequence[str] = (), needs: Collection[str] = ()) -> Choice:
+    """Choose a llama.cpp: the named one, else the first with a GPU, else one with the pager.
+
+    A llama-server is preferred if the embedded engine lacks one of the knobs in `needs`.
+    """
     drivers = _drivers_of(family_of_file(".gguf"), name)
+    if LACKS.intersection(needs):
+        drivers = [each for each in drivers if not isinstance(each, EmbeddedDriver)] or drivers
     working: list[tuple[Driver, Description]] = []
     broken: list[str] = []
     for driver in drivers:
@@ -82,6 +87,8 @@ def choose_engine(name: str | None, rpc: Sequence[str] = ()) -> Choice:
         if usable_gpus(description.devices):
             return Choice(driver, description, tuple(broken))
         working.append((driver, description))
+    if not working and not rpc:  # every llama-server is broken, which the plan will say
+        return choose_engine(name)
     if not working:
         raise BadInput(
             "--rpc needs a llama-server that was built with -DGGML_RPC=ON. Give it to --engine."

@@ -90,7 +90,6 @@ def engine_params(launch: Launch) -> dict[str, Any]:
         "n_ctx": settings.total_context,
         "model.path": str(model.path),
         "mmproj.path": str(model.projector.path) if model.projector and settings.vision else None,
-        "chat_template": settings.chat_template and read_text(Path(settings.chat_template)),
         "cache_type_k": QUANTS[settings.kv_k].number,
         "cache_type_v": QUANTS[settings.kv_v].number,
         "embedding": bool(settings.pooling),
@@ -107,6 +106,8 @@ def engine_params(launch: Launch) -> dict[str, Any]:
         "cache_idle_slots": not launch.state_folder,  # it would empty slots that we count on
         "verbosity": 4,  # the level at which buffer sizes are logged
     }
+    if settings.chat_template:
+        params["chat_template"] = read_text(Path(settings.chat_template))
     if model.draft and settings.draft_tokens:
         params["speculative.draft.mparams.path"] = str(model.draft.path)
         params["speculative.draft.n_gpu_layers"] = draft_gpu_layers(launch.plan)

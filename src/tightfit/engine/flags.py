@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tightfit.errors import BadInput
-from tightfit.knob import Passed
+from tightfit.knob import Knob, Passed
 from tightfit.model.model import Model
-from tightfit.parsers import ALL_LAYERS
+from tightfit.parsers import ALL_LAYERS, flag_in
 from tightfit.plan.layout import FFN_PATTERN, MOE_PATTERN
 from tightfit.plan.plan import Plan
 from tightfit.settings import KNOBS, Settings, spell
@@ -71,7 +71,7 @@ def server_flags(
         flags.append(Flag("--no-mmap"))
     if dialect.has("--fit"):
         flags.append(Flag("--fit", "on" if fit else "off"))
-    return flags
+    return flags + _paired(settings.engine_args)
 
 
 def draft_gpu_layers(plan: Plan) -> int:
@@ -88,10 +88,30 @@ def _knob(name: str, settings: Settings, dialect: Dialect) -> Iterator[Flag]:
     elif knob.passed is Passed.ALWAYS or (
         knob.passed is Passed.IF_CHANGED and settings.changed([name])
     ):
-        if knob.parse:
-            yield Flag(dialect.require(*knob.flags), spell(name, value))
+        yield from _given(knob, value, dialect)
+
+
+def _given(knob: Knob, value: object, dialect: Dialect) -> list[Flag]:
+    if knob.parse:
+        return [Flag(dialect.require(*knob.flags), text) for text in knob.texts(value)]
+    return [Flag(dialect.require(*(knob.flags if value else knob.off_flags)))]
+
+
+def request_default_flags(settings: Settings, dialect: Dialect) -> list[Flag]:
+    """Return the flags for what the gateway would add to each request, for an engine without it."""
+    values = settings.changed(n for n, knob in KNOBS.items() if knob.passed is Passed.BY_REQUEST)
+    return [flag for name, value in values.items() for flag in _given(KNOBS[name], value, dialect)]
+
+
+def _paired(words: Sequence[str]) -> list[Flag]:
+    """Give each flag its value, as a preset file needs them. The words stay as they are."""
+    flags: list[Flag] = []
+    for word in words:
+        if flags and flags[-1].value is None and not flag_in(word):
+            flags[-1] = flags[-1]._replace(value=word)
         else:
-            yield Flag(dialect.require(*(knob.flags if value else knob.off_flags)))
+            flags.append(Flag(word))
+    return flags
 
 
 def all_overrides(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tightfit.engine.catalogue import Choice, choose_engine
-from tightfit.engine.flags import Dialect, Flag, server_flags
+from tightfit.engine.flags import Dialect, Flag, request_default_flags, server_flags
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.machine import Machine
@@ -32,7 +32,7 @@ class LlamaStrategy:
 
     def survey(self, model: Model, goal: Goal, setup: Setup) -> Survey:
         cards = nvidia_cards()  # before the engine wakes them, and takes memory for that
-        choice = choose_engine(setup.engine, setup.rpc)
+        choice = choose_engine(setup.engine, setup.rpc, needs=goal.changed)
         gpus = usable_gpus(choice.description.devices, cards)
         idle = cards if all(gpu.remote for gpu in gpus) and goal.vram != 0 else ()
         machine, notices = allowed(probe(model.path, gpus), goal), choice.broken
@@ -50,6 +50,7 @@ class LlamaStrategy:
         engine: Capabilities,
         calibration: Calibration | None = None,
     ) -> Plan:
+        model = model.with_metadata(goal.pinned.get("metadata", ()))
         return make_plan(shape_of(model), machine, goal, engine, calibration)
 
     def describe(self, plan: Plan) -> Iterator[str]:
@@ -80,6 +81,8 @@ class LlamaStrategy:
         self, model: Model, plan: Plan, setup: Setup, is_known: bool
     ) -> tuple[str, list[Flag]]:
         driver = choose_engine(setup.engine, setup.rpc).driver if is_known else None
+        program, dialect, rpc = "llama-server", Dialect(), setup.rpc[:0]
         if isinstance(driver, LlamaServerDriver):
-            return str(driver.path), server_flags(model, plan, driver.dialect, setup.rpc)
-        return "llama-server", server_flags(model, plan, Dialect())
+            program, dialect, rpc = str(driver.path), driver.dialect, setup.rpc
+        flags = server_flags(model, plan, dialect, rpc)
+        return program, flags + request_default_flags(plan.settings, dialect)

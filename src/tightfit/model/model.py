@@ -1,8 +1,8 @@
 """A model as the planner and the engine see it: its files, metadata and tensors."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -85,6 +85,20 @@ class Model:
         """All that its header says. It does not tell two sets of weights with one header apart."""
         tensors = [(each.name, each.shape, each.type) for each in self.tensors.values()]
         return sorted(self.metadata.items()), tensors
+
+    def with_metadata(self, pairs: Collection[tuple[str, Value]]) -> "Model":
+        """Return it as an engine sees it under --override-kv."""
+        if not pairs:
+            return self
+        first, *rest = self.shards
+        for key, value in pairs:
+            if type(own := self.metadata.get(key, value)) is not type(value):
+                raise BadInput(
+                    f"--override-kv gives {key} as {type(value).__name__}, but the model has it as "
+                    f"{type(own).__name__}, so the engine would ignore it. Correct the type."
+                )
+        header = replace(first.header, metadata={**self.metadata, **dict(pairs)})
+        return replace(self, shards=(replace(first, header=header), *rest))
 
 
 def role_of(pooling: str | None) -> Role:

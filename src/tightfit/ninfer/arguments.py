@@ -6,23 +6,21 @@ from typing import Any
 
 from tightfit.errors import BadInput
 from tightfit.ninfer.budget import KV_DTYPES, PAGE
-from tightfit.ninfer.flags import DOOR, SPELLINGS
+from tightfit.ninfer.flags import BUDGET, DOOR, NO_THINKING, SPELLINGS
 from tightfit.parsers import one_of, whole
 from tightfit.settings import KNOBS
 from tightfit.units import round_up
 
-_SWITCHES = ("--vision", "--embedding-host", "--no-cuda-graph", "--greedy")
+_SWITCHES = ("--vision", "--embedding-host", "--no-cuda-graph", "--greedy", NO_THINKING)
 _VALUED = (
     *(*SPELLINGS.values(), *DOOR.values()),
-    *("--kv-capacity", "--kv-dtype", "--spec", "--draft-tokens", "--vision-max-tokens"),
+    *("--kv-capacity", "--kv-dtype", "--spec", "--draft-tokens", "--vision-max-tokens", BUDGET),
 )
 # NInfer knows these, and tightfit has no setting for them.
-_OTHER_SWITCHES = (
-    *("--lm-head-draft", "--no-prefix-reuse", "--no-thinking", "--preserve-thinking", "--cors"),
-)
+_OTHER_SWITCHES = (*("--lm-head-draft", "--no-prefix-reuse", "--preserve-thinking", "--cors"),)
 _OTHER_VALUED = (
     *("--max-pending-requests", "--pending-timeout-ms", "--request-log-jsonl", "--device"),
-    *("--default-thinking-budget", "--prefix-checkpoint-policy", "--log-stats-interval-ms"),
+    *("--prefix-checkpoint-policy", "--log-stats-interval-ms"),
     *("--max-request-mib", "--media-cache-mib", "--media-live-mib", "--media-preprocess-threads"),
     *("--response-store-max-records", "--response-store-max-mib"),
 )
@@ -104,6 +102,8 @@ def _pinned(given: Mapping[str, str | None], problems: list[str]) -> dict[str, A
         **dict.fromkeys(("kv_k", "kv_v"), kv_type),
         **{"spec_type": "draft-mtp" if drafts else "none", "draft_tokens": drafts},
         "vision_tokens": pictures,
+        "reasoning": "off" if NO_THINKING in given else None,
+        "reasoning_budget": read(BUDGET, whole(0, 2**31 - 1)) or None,
         "cuda_graphs": "--no-cuda-graph" not in given,
         "host_embeddings": "--embedding-host" in given,
         **({"temperature": 0.0} if "--greedy" in given else {}),

@@ -1,9 +1,11 @@
 """Settings as ninfer-serve's flags."""
 
 from tightfit.engine.flags import Flag
+from tightfit.errors import BadInput
 from tightfit.model.model import Model
 from tightfit.ninfer.budget import KV_DTYPES, kv_capacity
 from tightfit.plan.plan import Plan
+from tightfit.settings import Settings
 
 # The settings that are only spelled otherwise.
 SPELLINGS = {
@@ -19,6 +21,7 @@ SPELLINGS = {
     "presence_penalty": "--presence-penalty",
     "frequency_penalty": "--frequency-penalty",
 }
+NO_THINKING, BUDGET = "--no-thinking", "--default-thinking-budget"
 DOOR = {"host": "--host", "port": "--port", "api_key": "--api-key", "alias": "--model-id"}
 
 
@@ -44,3 +47,12 @@ def server_flags(model: Model, plan: Plan) -> list[Flag]:
         *(Flag(flag, str(value)) for flag, value in values.items() if value is not None),
         *(Flag(flag) for flag, is_on in switches.items() if is_on),
     ]
+
+
+def request_default_flags(settings: Settings) -> list[Flag]:
+    """Return the flags for what the gateway would add to each request, for NInfer without it."""
+    if settings.reasoning_effort:
+        raise BadInput("NInfer has no flag for --reasoning-effort. Leave it out, or use `serve`.")
+    if settings.reasoning == "off" or settings.reasoning_budget == 0:
+        return [Flag(NO_THINKING)]
+    return [Flag(BUDGET, str(settings.reasoning_budget))] if settings.reasoning_budget else []

@@ -16,7 +16,7 @@ from tightfit.machine.machine import Machine
 from tightfit.model.model import Model
 from tightfit.ninfer.arguments import FLAGS, read_arguments
 from tightfit.ninfer.budget import PAGE, Room
-from tightfit.ninfer.flags import SPELLINGS
+from tightfit.ninfer.flags import BUDGET, NO_THINKING, SPELLINGS
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.platform import best_card
 from tightfit.parsers import ALL_LAYERS
@@ -28,7 +28,7 @@ _FLAGS = {
     **dict.fromkeys(("kv_k", "kv_v"), "--kv-dtype"),
     **{"spec_type": "--spec", "draft_tokens": "--draft-tokens", "kv_unified": "--kv-capacity"},
     **{"vision_tokens": "--vision-max-tokens", "host_embeddings": "--embedding-host"},
-    "cuda_graphs": "--no-cuda-graph",
+    **{"cuda_graphs": "--no-cuda-graph", "reasoning": NO_THINKING, "reasoning_budget": BUDGET},
 }
 _DEFAULTS = read_arguments(()).pinned
 _AUTO_HEADROOM = GiB

@@ -12,7 +12,7 @@ from tightfit.machine.probe import probe
 from tightfit.model.model import Model
 from tightfit.ninfer.driver import NinferDriver, how_to_get_it, not_for_llama_cpp
 from tightfit.ninfer.family import PROGRAM
-from tightfit.ninfer.flags import DOOR, server_flags
+from tightfit.ninfer.flags import DOOR, request_default_flags, server_flags
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.planner import make_plan
 from tightfit.ninfer.recovery import recover
@@ -75,4 +75,4 @@ class NinferStrategy:
         self, model: Model, plan: Plan, setup: Setup, is_known: bool
     ) -> tuple[str, list[Flag]]:
         program = str(self.choose_engine(setup.engine).driver.path) if is_known else PROGRAM
-        return program, server_flags(model, plan)
+        return program, server_flags(model, plan) + request_default_flags(plan.settings)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
+from tightfit.parsers import flag_in
 from tightfit.plan.plan import RAM, Capabilities, Plan
 from tightfit.plan.rig import vram_capacities
 from tightfit.settings import Goal, as_flags
@@ -133,6 +134,15 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
         yield "--moe-cache-cpu-share is not used, since this engine lacks it."
     elif settings.gpu_cache_cpu_share and not settings.gpu_expert_cache:
         yield "--moe-cache-cpu-share does nothing without --moe-cache-mib."
+    if settings.engine_args:
+        flags = " ".join(filter(None, map(flag_in, settings.engine_args))) or "what follows --"
+        yield f"llama-server gets {flags} unchanged. The plan does not count what that changes."
+    if settings.image_min_tokens or settings.image_max_tokens:
+        yield (
+            "The plan counts the same room for pictures, whatever their number of tokens."
+            if settings.vision
+            else "No vision projector is loaded, so the limits on pictures do nothing."
+        )
     wants_pager = goal.pager and (budget.experts_on_disk or "expert_cache" in goal.pinned)
     if engine.no_pager and wants_pager:
         yield f"Running on plain mmap, without the pager: {engine.no_pager}."

@@ -9,6 +9,7 @@ from tightfit.errors import BadInput
 from tightfit.knob import Group
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
+from tightfit.parsers import flag_in
 from tightfit.plan.caches import CELL_STEP, block_values
 from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
@@ -27,6 +28,8 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
     settings = replace(defaults, **goal.pinned)
     refuse_lacking(settings, defaults, engine.family, "llama.cpp")
     _check_devices(settings, machine)
+    if settings.chat_template and settings.template_text:
+        raise BadInput("--chat-template and --chat-template-file both set it. Give only one.")
     if settings.side_slot and settings.slots > 1:
         raise BadInput("--side-slot is for a server with one slot. Leave it out, or give -np 1.")
     if engine.no_kernels:
@@ -65,7 +68,12 @@ def refuse_lacking(settings: Settings, defaults: Settings, family: str, engine: 
 
 
 def _flags_of(values: Mapping[str, Any]) -> list[str]:
-    return [KNOBS[name].switch(value is not False) for name, value in values.items()]
+    flags = [
+        KNOBS[n].switch(value is not False) for n, value in values.items() if n != "engine_args"
+    ]
+    if "engine_args" in values:
+        flags += [*filter(None, map(flag_in, values["engine_args"]))] or ["words after --"]
+    return flags
 
 
 def asked_context(settings: Settings, goal: Goal, trained: int) -> int:

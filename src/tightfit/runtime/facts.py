@@ -14,6 +14,7 @@ from tightfit.runtime.privacy import anonymous
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Settings
 
+_TEMPLATE_START = 60
 Facts = dict[str, Any]
 
 
@@ -47,7 +48,11 @@ def machine_facts(machine: Machine) -> Facts:
 
 def settings_facts(settings: Settings) -> Facts:
     template = settings.chat_template and anonymous(Path(settings.chat_template).name)
-    return asdict(settings) | {"chat_template": template}
+    # Results are shared, so they hold no paths, and only enough of a template to tell it apart.
+    words = [anonymous(Path(word).name) or word for word in settings.engine_args]
+    text = settings.template_text and settings.template_text[:_TEMPLATE_START]
+    private = {"chat_template": template, "engine_args": words, "template_text": text}
+    return asdict(settings) | private
 
 
 def _cpu_name() -> str:

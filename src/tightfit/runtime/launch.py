@@ -1,5 +1,6 @@
 """Plan and start an engine, planning again when a failed start teaches us something."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,6 +46,12 @@ class Running:
     @property
     def origin(self) -> Origin:
         return self.survey.origin(self.plan.settings, self.rotates_cache)
+
+
+_CANNOT_SHIFT = {  # what the engine logs then
+    "--context-shift": "(ctx_shift|cache shifting) is not supported",
+    "--cache-reuse": "cache_reuse is not supported",
+}
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,7 @@ def launch(
         else:
             _report_operators_off(engine, listener)
             _report_mapping_kept(engine, listener)
+            _report_shifting_off(engine, listener)
             rotates = NO_ROTATION not in attempt.environment
             return Running(attempt.survey, alias, plan, engine, rotates, attempt.goal.ceilings)
 
@@ -151,6 +159,16 @@ def _report_operators_off(engine: Engine, listener: Listener) -> None:
             f"These operators gave other results than this engine's, and are turned off: {names}. "
             "The engine computes those parts itself, more slowly."
         )
+
+
+def _report_shifting_off(engine: Engine, listener: Listener) -> None:
+    for flag, words in _CANNOT_SHIFT.items():
+        if any(re.search(words, line) for line in engine.log):
+            listener.notice(
+                f"{flag} does nothing here. The engine cannot shift the cache of a model that "
+                "reads pictures, that has positions in several dimensions (as Qwen3.5 has), or "
+                "that slides a window without --swa-full."
+            )
 
 
 def _report_mapping_kept(engine: Engine, listener: Listener) -> None:

@@ -71,7 +71,8 @@ class Survey:
         """Whether a survey for that model would find the same engine and machine."""
         has_cards = bool(usable_gpus(self.description.devices))
         same_cards = not has_cards or bool(self.machine.gpus) == (goal.vram != 0)
-        return (model.family, setup) == (self.model.family, self.setup) and same_cards
+        same_kind = (model.family, setup) == (self.model.family, self.setup)
+        return same_kind and same_cards and not self.description.capabilities.lacks & goal.changed
 
     def for_model(self, model: Model) -> "Survey":
         return replace(self, model=model, machine=probe(model.path, self.machine.gpus))

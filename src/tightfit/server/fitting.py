@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tightfit.server.apis.call import Call, Json
+from tightfit.server.defaults import with_thinking
 from tightfit.server.gateway import Visit
 from tightfit.server.pictures import with_pictures
 from tightfit.server.runner import Runner
@@ -17,7 +18,7 @@ async def fetch_pictures(call: Call, runner: Runner, visit: Visit) -> None:
 
 async def fit_call(call: Call, runner: Runner) -> tuple[Fitted, Json]:
     """Return the fitted chat, and its request with the fetched pictures in place of addresses."""
-    request, rules = call.request, runner.rules
+    request, rules = with_thinking(call.request, runner.settings), runner.rules
     if runner.loader.model.projector and call.fetched is None:
         rules = replace(rules, media=frozenset())  # the engine must never fetch an address itself
     fitted = fit(request, rules)

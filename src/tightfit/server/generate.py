@@ -10,6 +10,7 @@ from tightfit.engine.api import Json
 from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call
 from tightfit.server.apis.thinking import leaving_room
+from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.server.fitting import fetch_pictures, fit_call
 from tightfit.server.gateway import Visit
 from tightfit.server.oversize import check_prompt
@@ -65,7 +66,7 @@ async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Fitted
     if not call.is_chat:
         prompt = await raw_prompt(engine, call.request, always=settings.kv_unified)
         entry.prompt_tokens = len(prompt.tokens or ()) or None
-        return Fitted(call.request), prompt
+        return Fitted(with_samplers(call.request, settings)), prompt
     # The tokens come from the request as it was sent, so a saved one knows a picture by address.
     fitted, request = await fit_call(call, runner)
     if engine.has("/tokenize"):
@@ -75,5 +76,6 @@ async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Fitted
     else:
         prompt, length = Prompt(), await rough_length(engine, fitted.request)
     entry.prompt_tokens = length or None
-    request = leaving_room(request, settings.context - length, settings.max_tokens, call.request)
-    return replace(fitted, request=request), prompt
+    asked = with_thinking(call.request, settings)
+    request = leaving_room(request, settings.context - length, settings, asked)
+    return replace(fitted, request=with_samplers(request, settings)), prompt

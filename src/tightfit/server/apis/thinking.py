@@ -6,11 +6,12 @@ from typing import Any
 from tightfit.runtime.thinking import thinking_budget
 from tightfit.server.apis.call import Json, output_limit
 from tightfit.server.refusal import Refusal
+from tightfit.settings import Settings
 from tightfit.templates.rules import EFFORT_WORDS
 
 EFFORTS = dict.fromkeys(EFFORT_WORDS, -1) | {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
-_BUDGET = "thinking_budget_tokens"
-_BUDGETS = ("reasoning_budget_tokens", _BUDGET, "reasoning_budget")
+BUDGET = "thinking_budget_tokens"
+_BUDGETS = ("reasoning_budget_tokens", BUDGET, "reasoning_budget")
 
 
 def in_engine_terms(request: Json) -> Json:
@@ -37,23 +38,22 @@ def in_engine_terms(request: Json) -> Json:
     if effort not in (None, "none"):
         arguments.setdefault("reasoning_effort", effort)  # which some models were trained on
     if budget and enabled is not False:
-        rest[_BUDGET] = budget
+        rest[BUDGET] = budget
     return rest | ({"chat_template_kwargs": arguments} if arguments else {})
 
 
-def leaving_room(
-    request: Json, context_left: int, default_limit: int | None, asked: Json | None = None
-) -> Json:
+def leaving_room(request: Json, context_left: int, settings: Settings, asked: Json) -> Json:
     """Add a thinking budget. It follows the effort in `asked`, the request before its fitting."""
-    arguments = (asked or request).get("chat_template_kwargs", None) or {}
-    if _BUDGET in request or arguments.get("enable_thinking") is False:
+    arguments = asked.get("chat_template_kwargs") or {}
+    if BUDGET in request or arguments.get("enable_thinking") is False:
         return request
-    limit = output_limit(request, default_limit)
+    limit = output_limit(request, settings.max_tokens)
     budget = thinking_budget(context_left if limit is None else min(limit, context_left))
+    budget = min(budget, settings.reasoning_budget or budget)
     with suppress(KeyError, TypeError):
         if (for_effort := EFFORTS[arguments["reasoning_effort"]]) > 0:
             budget = min(budget, for_effort)
-    return request | {_BUDGET: budget}
+    return request | {BUDGET: budget}
 
 
 def _first(*values: Any) -> Any:
