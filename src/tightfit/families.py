@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from tightfit.doctor.examiner import Examiner
     from tightfit.engine.driver import Driver
     from tightfit.errors import BadInput
+    from tightfit.machine.machine import Machine
     from tightfit.model.model import Model
     from tightfit.runtime.strategy import Strategy
+    from tightfit.settings import Goal
 
 
 class Family(ABC):
@@ -36,6 +38,10 @@ class Family(ABC):
 
     def peek(self, stream: BinaryIO, size: int, path: Path, source: str) -> "Model | None":
         """Describe a model from the start of its file, if a model is always a single file."""
+        return None
+
+    def offer(self, model: "Model", machine: "Machine", goal: "Goal") -> str | None:
+        """Say how it would run the model of another family's file, if it would run it well."""
         return None
 
     @abstractmethod

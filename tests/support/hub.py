@@ -84,6 +84,28 @@ def fake_converter(monkeypatch: pytest.MonkeyPatch) -> list[set[str]]:
     return calls
 
 
+@dataclass(frozen=True)
+class Hollow:
+    """A large file of which only the start is kept. Slicing gives its bytes."""
+
+    parts: tuple[bytes, ...]
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> bytes:
+        start, end, _ = span.indices(self.size)
+        assert end - start < 2**27, "the weights were asked for"
+        return b"".join(self.parts)[start:end].ljust(end - start, b"\0")
+
+    def write(self, path: Path) -> Path:
+        with path.open("wb") as file:
+            file.writelines(self.parts)
+            file.truncate(self.size)
+        return path
+
+
 @dataclass
 class Hub:
     repos: dict[str, dict[str, bytes]] = field(default_factory=dict)
@@ -210,7 +232,10 @@ class _ModelScopeHandler(_Handler):
         self._answer(status, json.dumps(body).encode(), {"Content-Type": "application/json"})
 
 
-def _listed(name: str, content: bytes) -> dict:
+def _listed(name: str, content: bytes | Hollow) -> dict:
+    if isinstance(content, Hollow):
+        entry = _listed(name, content.parts[0]) | {"size": content.size}
+        return entry | {"lfs": entry["lfs"] | {"size": content.size}}
     blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     entry = {"type": "file", "path": name, "size": len(content), "oid": blob}
     if name.endswith((".gguf", ".safetensors")):

@@ -81,6 +81,10 @@ class Model:
         return {tensor.name: tensor for shard in self.shards for tensor in shard.header.tensors}
 
     @property
+    def has_experts(self) -> bool:
+        return any(map(holds_experts, self.tensors.values()))
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """All that its header says. It does not tell two sets of weights with one header apart."""
         tensors = [(each.name, each.shape, each.type) for each in self.tensors.values()]

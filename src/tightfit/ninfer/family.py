@@ -12,7 +12,9 @@ from tightfit.ninfer.model import parse_ninfer
 if TYPE_CHECKING:
     from tightfit.doctor.examiner import Examiner
     from tightfit.engine.driver import Driver
+    from tightfit.machine.machine import Machine
     from tightfit.runtime.strategy import Strategy
+    from tightfit.settings import Goal
 
 PROGRAM = "ninfer-serve"
 
@@ -32,6 +34,11 @@ class Ninfer(Family):
 
     def peek(self, stream: BinaryIO, size: int, path: Path, source: str) -> Model:
         return parse_ninfer(stream, size, path, source)
+
+    def offer(self, model: Model, machine: "Machine", goal: "Goal") -> str | None:
+        from tightfit.ninfer.offer import offer
+
+        return offer(model, machine, goal)
 
     def driver(self, name: str, path: Path) -> "Driver":
         from tightfit.ninfer.driver import NinferDriver

@@ -13,7 +13,8 @@ from tightfit.model.model import File, Model
 from tightfit.units import MiB, format_size, round_up
 
 MODEL_ID, WEIGHTS_ID = "qwen3.8-27b", "groupwise-int-5080"
-PUBLISHED = "qwen3_8_27b.ninfer from ninfer-5080/Qwen3.8-27B-RTX5080 on Hugging Face"
+REPOSITORY = "ninfer-5080/Qwen3.8-27B-RTX5080"
+PUBLISHED = f"qwen3_8_27b.ninfer from {REPOSITORY} on Hugging Face"
 _FRAME = struct.Struct("<7sBQ")  # the magic, the version and the length of the JSON
 _MAGIC, _VERSION, _ALIGNMENT = b"NINFER\0", 2, 4096
 _LARGEST_HEADER = 16 * MiB  # the published file's has 185 kB

@@ -73,8 +73,8 @@ def _speeds(plan: Plan) -> Iterator[str]:
     yield f"Speed is an estimate{guesses}. The settings are chosen for {plan.mix} turns."
     for label, speed in (("Prompts", plan.prefill), ("Answers", plan.speed)):
         yield (
-            f"  {label}: about {_rounded(speed.at_start)} tokens/s, "
-            f"and {_rounded(speed.at_full_context)} with the context full."
+            f"  {label}: about {rounded(speed.at_start)} tokens/s, "
+            f"and {rounded(speed.at_full_context)} with the context full."
         )
     yield f"  {_time_to_fill(plan.seconds_to_fill)}"
 
@@ -145,5 +145,5 @@ def _table(rows: Sequence[tuple[str, str, str, int]]) -> Iterator[str]:
         yield f"  {click.style(mark, fg=colour)} {label:<19}{size / MiB:>8,.0f} MiB"
 
 
-def _rounded(speed: float) -> str:
+def rounded(speed: float) -> str:
     return f"{float(f'{speed:.2g}'):,g}"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tightfit.errors import BadInput, DoesNotFit
 from tightfit.families import open_file
 from tightfit.model.model import Model, Role, role_of
 from tightfit.plan.plan import Plan
+from tightfit.runtime.advice import Planner, advice
 from tightfit.runtime.continuity import keeping, keeping_cache_types
 from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.profiles.apply import tuned_goal
@@ -40,6 +42,7 @@ class Loader:
         default=None, init=False
     )  # beside other models, at its next start
     _usual: Settings | None = field(default=None, init=False)  # those of a start with no shortage
+    _has_advised: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self._stamps, self._short_until = _stamps(self.model), 0.0
@@ -119,7 +122,7 @@ class Loader:
         return smaller if found.plan(smaller.without_suggestions()).fits else goal
 
     def _launch(self, found: Survey, goal: Goal, cancelled: Callable[[], bool] | None) -> Running:
-        listener = replace(self.listener, planned=self._announce)
+        listener = replace(self.listener, planned=partial(self._announce, found))
         folder = self.store.ready_folder() if self.store else self.state_folder
         goal = self._as_before(found, goal)
         self.last = launch(found, goal, listener, self.name, folder, cancelled=cancelled)
@@ -139,9 +142,13 @@ class Loader:
             earlier["context"] = settings.context
         return keeping(found, goal, earlier) or goal
 
-    def _announce(self, plan: Plan) -> None:
+    def _announce(self, found: Survey, plan: Plan) -> None:
         if not self.last or plan.settings != self.last.plan.settings:
             self.listener.planned(plan)
+        if not self._has_advised:
+            self._has_advised = True
+            for line in advice(found.model, plan, Planner(self.setup, found=found), self.goal):
+                self.listener.notice(line)
 
 
 def _stamps(model: Model) -> list[tuple[int, ...]]:

@@ -16,8 +16,10 @@ from tightfit.model.model import File, Model, load_model
 from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf, safe_name
+from tightfit.units import GiB, format_size
 
 Targets = dict[Path, RemoteFile]
+LONG_DOWNLOAD = 2 * GiB
 
 
 def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
@@ -37,6 +39,8 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
     quant, targets = offer.selector(model), shards | projector | draft
     with shelf.writing(progress):
         needed = sum(bytes_to_fetch(file.size, path) for path, file in targets.items())
+        if needed >= LONG_DOWNLOAD and len(offer.models) > 1:
+            progress.note(_other_files(spec, quant, len(offer.models), needed))
         require_space(shelf.folder, needed, f"Downloading {spec.repo}:{quant}")
         stored = []
         for path, file in targets.items():
@@ -49,6 +53,14 @@ def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
         spellings = (spec.quant, quant, quant.removeprefix("UD-"), "")
         shelf.put(entry, [each for each in spellings if offer.matching(each) == [model]])
     return entry
+
+
+def _other_files(spec: HubSpec, quant: str, count: int, size: int) -> str:
+    default = "" if spec.quant else ", which is the default on every machine"
+    return (
+        f"Fetching {format_size(size)} for {quant}{default}. `tightfit plan {spec.repo}` compares "
+        f"the {count} files on offer for this machine. If you stop now, the download resumes later."
+    )
 
 
 def preview(spec: HubSpec, shelf: Shelf, progress: Progress) -> Model:
