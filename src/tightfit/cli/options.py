@@ -132,7 +132,9 @@ class Request:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Request":
-        values = values | {n: sum(values[n], ()) or None for n, k in KNOBS.items() if k.repeats}
+        values = values | {
+            n: sum(values[n] or (), ()) or None for n, k in KNOBS.items() if k.repeats
+        }
         pinned = {name: values[name] for name in KNOBS if values[name] is not None}
         if values["cpu_moe"]:
             pinned["cpu_moe_layers"] = ALL_LAYERS
