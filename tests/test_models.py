@@ -168,7 +168,10 @@ def test_a_terminal_is_asked():
         os.write(ours, answer)
         command = [*TIGHTFIT, "models", "remove", "repo"]
         assert subprocess.run(command, stdin=theirs, stderr=theirs).returncode == status
-        assert b"Remove org/repo:Q4_0 (128 KiB)?" in os.read(ours, 4096)
+        shown = b""
+        while b"[y/N]" not in shown:
+            shown += os.read(ours, 4096)
+        assert b"Remove org/repo:Q4_0 (128 KiB)?" in shown
         assert path.exists() == bool(status)
         os.close(ours), os.close(theirs)
 
@@ -233,11 +236,11 @@ def test_a_model_in_use_stays():
     assert locate("org/repo:Q8_0") == model
 
 
-def test_a_model_stays_whole_if_one_of_its_folders_cannot_go(monkeypatch):
+def test_a_model_stays_whole_if_one_of_its_files_cannot_go(monkeypatch):
     model, rename = locate("org/repo:Q8_0"), file_ops.rename
 
     def as_windows_does(source, target):
-        if source == model.projector.path.parent:
+        if source == model.projector.path:
             raise PermissionError(13, "Access is denied", str(source))
         rename(source, target)
 

@@ -15,9 +15,11 @@ from pathlib import Path
 import pytest
 
 from support.command import eventually
+from support.hub import gguf_bytes, running_hub, split_gguf
 from support.kernels import check_arithmetic
 from support.loopback import QuietHandler
 from support.native import MINGW, missing, need
+from support.other_tools import User, write
 from support.releases import running_publisher, zipped
 from support.talk import FROM_DISK, Talk, once_saved, warnings, words
 from support.wine import finished, installed_on_windows
@@ -52,6 +54,13 @@ for remove, path in (file_ops.remove, folder / "b"), (file_ops.discard_folder, f
     pauses = held(folder / "b")
     remove(path)
     assert len(pauses) == 3 and not path.exists()
+"""
+HOLDING = """
+import sys
+from tightfit import cli, file_ops
+file_ops.RENAME_SECONDS, held = 0, open(sys.argv[1])
+sys.argv[1:] = "models", "remove", "own", "--yes"
+cli.main()
 """
 TRUST = """
 import ctypes, ssl, sys
@@ -294,3 +303,27 @@ def test_downloads_trust_the_certificates_of_windows(windows, tmp_path):
         for arguments in ("engine", "install"), ("pull", "owner/model"):
             windows.run(windows.tightfit, *arguments, status=None, **sites)
     assert set(asked) == {"repos", "api"}
+
+
+def test_other_tools_folders_are_found_and_an_open_model_is_not_removed(windows, home, monkeypatch):
+    for name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "LLAMA_CACHE", "OLLAMA_MODELS"):
+        monkeypatch.delenv(name, raising=False)
+    (profile,) = set((windows.folder / "wine/drive_c/users").glob("*/AppData/Local"))
+    user, weights = User(profile.parents[1]), gguf_bytes()
+    user.hugging_face("a/cached", {"Q8_0/m.gguf": weights}, links=False)
+    write(profile / "llama.cpp/a_flat-GGUF_m-Q4_0.gguf", weights)
+    user.lm_studio("a/studio", {"m.gguf": weights})
+    user.ollama("qwen3/8b", model=weights)
+    with running_hub(monkeypatch, home, modelscope=True) as hub:
+        hub.repos["a/own"] = split_gguf("m-Q2_K", 2)
+        windows.run(windows.tightfit, "pull", "ms://a/own")
+    listing = windows.run(windows.tightfit, "models", "--json", TIGHTFIT_OWN_MODELS_ONLY="0")
+    assert [each["name"] for each in json.loads(listing.stdout)["models"]] == [
+        *("ms://a/own:Q2_K", "a/cached:Q8_0", "a/flat-GGUF:Q4_0", "a/studio", "qwen3:8b")
+    ]
+    shards = sorted(home.rglob("*.gguf"))
+    refusal = windows.run(windows.python, "-c", HOLDING, shards[1], status=1)
+    assert "Stop any program" in refusal.stderr
+    assert sorted(home.rglob("*.gguf")) == shards
+    assert "freed 128 KiB" in windows.run(windows.tightfit, "models", "remove", "own", "-y").stderr
+    assert list((home / "models").iterdir()) == []

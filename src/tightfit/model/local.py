@@ -108,9 +108,11 @@ def total_size(files: Iterable[Path]) -> int:
 
 
 def files_below(folder: Path, depth: int, say: Say) -> dict[str, Path]:
-    """List files down to `depth` levels by their relative names. A broken link counts as a file."""
+    """List the visible files, broken links included, down to `depth` levels."""
     found: dict[str, Path] = {}
     for path in entries_of(folder, say):
+        if path.name.startswith("."):
+            continue
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where access is denied)
             found[path.name] = path
         elif depth > 1:
@@ -120,9 +122,9 @@ def files_below(folder: Path, depth: int, say: Say) -> dict[str, Path]:
 
 
 def entries_of(folder: Path, say: Say) -> list[Path]:
-    """List a folder that may not exist, without its hidden entries."""
+    """List a folder that may not exist."""
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        return sorted(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

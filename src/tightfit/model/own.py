@@ -1,8 +1,9 @@
 """What is on the store's shelves, unfinished downloads included, and how one is removed."""
 
+import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,16 +50,16 @@ class OwnModel(LocalModel):
             is_record_damaged = not (self.entry or self.is_unfinished)
             entries = {} if is_record_damaged else shelf.entries()
             kept = {quant: each for quant, each in entries.items() if each != self.entry}
-            names = sorted(self.places - places_of(kept.values()))
-            doomed = [shelf.folder / name for name in names if (shelf.folder / name).exists()]
+            names = self.places - places_of(kept.values())
+            doomed = [place for place in sorted(shelf.folder.glob("*@*")) if place.name in names]
             before = _bytes_in(shelf.folder)
             _refuse_if_in_use(self.name, doomed)
-            moved = _set_aside(self.name, doomed)
+            _set_aside(self.name, doomed)
             shelf.write(kept)
-            for place in moved:
+            for place in doomed:
                 (file_ops.remove if place.is_symlink() else file_ops.discard_folder)(place)
             freed = before - _bytes_in(shelf.folder)
-        if left := [place for place in moved if place.exists()]:
+        if left := [place for place in doomed if place.exists()]:
             raise TightfitError(f"Cannot remove all of {left[0]}. Check its permissions.")
         shelf.discard_if_empty()
         return freed
@@ -115,10 +116,14 @@ def _files_in(folder: Path) -> list[Path]:
     return list(files_below(folder, _DEPTH, lambda message: None).values())
 
 
+def _files_within(places: Iterable[Path]) -> list[Path]:
+    """List the files that go with these folders, which leaves out whatever a link leads to."""
+    walks = (os.walk(place) for place in places if not place.is_symlink())
+    return [Path(folder, name) for walk in walks for folder, _, names in walk for name in names]
+
+
 def _bytes_in(shelf: Path) -> int:
-    """Count what deleting would free, which leaves out whatever a link leads to."""
-    places = [path for path in shelf.glob("*@*") if not path.is_symlink()]
-    statuses = [file.lstat() for place in places for file in _files_in(place)]
+    statuses = [file.lstat() for file in _files_within(shelf.glob("*@*"))]
     return sum(status.st_size for status in statuses if status.st_nlink == 1)
 
 
@@ -141,20 +146,17 @@ def _refuse_if_in_use(name: str, places: Sequence[Path]) -> None:
                 )
 
 
-def _set_aside(name: str, places: Sequence[Path]) -> list[Path]:
-    """Rename all the folders or none, so that one open shard does not leave half a model."""
+def _set_aside(name: str, places: Sequence[Path]) -> None:
+    """Rename all their files or none, so that one open shard does not leave half a model."""
     moved: dict[Path, Path] = {}
     try:
-        for place in places:
-            aside = place.with_name(f"{place.name}-removed")
-            file_ops.discard_folder(aside)
-            file_ops.rename(place, aside)
-            moved[place] = aside
+        for file in _files_within(places):
+            file_ops.rename(file, aside := file.with_name(f"{file.name}.removed"))
+            moved[file] = aside
     except OSError as error:
-        for place, aside in moved.items():
-            file_ops.rename(aside, place)
+        for file, aside in moved.items():
+            file_ops.rename(aside, file)
         raise TightfitError(
             f"{name} was not removed: {error.strerror} ({error.filename}). Stop any program "
             "that uses it, and check the permissions."
         ) from error
-    return list(moved.values())
