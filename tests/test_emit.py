@@ -1,4 +1,4 @@
-"""`plan --emit`. The sh form is run; the others are compared with their formats' rules."""
+"""`plan --emit`. test_real_shells.py gives what it writes to the shells themselves."""
 
 import json
 import shlex

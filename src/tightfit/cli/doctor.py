@@ -10,19 +10,24 @@ from typing import Any
 import click
 import psutil
 
+from tightfit.cli import tightfit
 from tightfit.cli.conversations import folder_option
 from tightfit.cli.importing import open_source
+from tightfit.cli.options import Request
+from tightfit.cli.sweeps import sweep
 from tightfit.conversations.store import default_folder
 from tightfit.doctor.checkup import check_described, check_this_machine
 from tightfit.doctor.examine import Verdict, judge_all
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.secrets import cleaned
 from tightfit.doctor.suggestion import suggested_words
+from tightfit.errors import BadInput
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
 from tightfit.model.model import Model
 from tightfit.report import findings as report
 from tightfit.report.scripts import typed_line
+from tightfit.settings import Goal
 
 
 @click.command()
@@ -57,7 +62,7 @@ def doctor(
         _print(report.checkup_json(checkup) if as_json else report.checkup_lines(checkup))
         return _exit(checkup.findings)
 
-    verdicts = judge_all(source, machine, engine, model)
+    verdicts = judge_all(source, machine, engine, model, _parse_own)
     commands = [
         typed_line(
             cleaned(suggested_words(each, spec if _is_for(each, model) else None), source.keys),
@@ -75,6 +80,19 @@ def doctor(
     whole = report.file_json(verdicts, commands, source.logged) if as_json else lines[1:]
     _print(cleaned(whole, source.keys))
     return _exit([*source.logged, *(finding for each in verdicts for finding in each.findings)])
+
+
+def _parse_own(words: Sequence[str]) -> tuple[str | None, Goal]:
+    """Parse the words of one of our own commands, without running it."""
+    command = tightfit.get_command(click.Context(tightfit), words[0])
+    assert command
+    try:
+        values = command.make_context(words[0], list(words[1:])).params
+    except click.UsageError as error:
+        raise BadInput(error.format_message()) from None
+    model = values.get("model") or next(iter(values.get("models") or ()), None)
+    values = sweep(values)[0][1] if words[0] == "bench" else values
+    return model, Request.of(values | {"model": model}).goal
 
 
 def _is_for(verdict: Verdict, model: Model | None) -> bool:

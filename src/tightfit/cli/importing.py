@@ -17,6 +17,7 @@ from tightfit.doctor.better import Better
 from tightfit.doctor.examine import Source, judge, read_source
 from tightfit.doctor.places import is_here
 from tightfit.doctor.scripts.invocation import Invocation, shown
+from tightfit.doctor.scripts.llama_bench import BENCH
 from tightfit.doctor.secrets import without_keys
 from tightfit.errors import BadInput
 from tightfit.families import family_of
@@ -86,7 +87,11 @@ def _open_script(file: str) -> Source:
     source = open_source(file)
     if not (source and source.invocations):
         raise BadInput(f"{file} is a log without a command in it. Give --from a launch script.")
-    return source
+    if not (others := tuple(each for each in source.invocations if not each.is_own)):
+        raise BadInput(f"{file} runs tightfit already. Run it as it is.")
+    # A benchmark before a server's start is no second command to choose from.
+    servers = tuple(each for each in others if each.program != BENCH)
+    return replace(source, invocations=servers or others)
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
@@ -143,7 +148,12 @@ def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
     no_vision = typed["no_mmproj"] or (goal.pinned.get("vision") is False and not better.projector)
     imported = {
         **{name: value for name, value in goal.pinned.items() if name in KNOBS},
-        **{"total_context": goal.total_context, "vram": goal.vram, "model": better.model},
+        **{
+            "total_context": goal.total_context,
+            "vram": goal.vram,
+            "ram": goal.ram,
+            "model": better.model,
+        },
         **{"host": door.host, "port": door.port, "alias": door.alias, "api_key": door.api_key},
         "mmproj": None if no_vision else better.projector,
     }
@@ -160,13 +170,16 @@ def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
 
 
 def _chosen(invocations: Sequence[Invocation], entry: str | None) -> Invocation:
-    if entry is None and len(invocations) == 1:
-        return invocations[0]
+    plain = [each for each in invocations if each.by_default or len(invocations) == 1]
+    if entry is None and len(plain) == 1:
+        return plain[0]
     numbered = {str(number): each for number, each in enumerate(invocations, 1)}
-    if found := (numbered | {each.name: each for each in invocations if each.name}).get(
-        entry or ""
-    ):
+    named = {name: each for each in invocations if (name := each.name or each.choice)}
+    if found := (numbered | named).get(entry or ""):
         return found
-    choices = (each.name or f"{number} (line {each.line})" for number, each in numbered.items())
+    choices = (
+        each.name or each.choice or f"{number} (line {each.line})"
+        for number, each in numbered.items()
+    )
     problem = "The file holds several commands" if entry is None else f"The file has no {entry!r}"
     raise BadInput(f"{problem}. Give --entry one of: {', '.join(choices)}.")

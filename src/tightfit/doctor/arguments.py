@@ -78,8 +78,10 @@ def _words(words: deque[str], findings: list[Finding]) -> Iterator[Argument]:
     last = "the program"
     while words and len(findings) < _MOST_MISTAKES:
         word = _with_plain_dashes(words.popleft(), findings)
-        if not (match := _FLAG.fullmatch(word)):
+        match = _FLAG.fullmatch(word)
+        if not match or (UNKNOWN in word and not match[2]):
             findings.append(stray(word, last))
+            last = word[word.index(UNKNOWN) :] if UNKNOWN in word else last
             continue
         spelled, equals, attached = match.groups()
         last = spelled = spelled.replace("_", "-") if spelled.startswith("--") else spelled
@@ -136,8 +138,9 @@ def _syntax(mistake: str, fix: str) -> Finding:
 
 def stray(word: str, last: str, engine: str = "llama.cpp") -> Finding:
     """The word is not quoted, since it might be the rest of a key."""
-    if word.startswith(UNKNOWN):
-        name = re.split(r"(?<=[\w)}%`])[^\w)}%`]", shown(word))[0]
+    if UNKNOWN in word + last:
+        name = shown(word[word.index(UNKNOWN) :] if UNKNOWN in word else last)
+        name = re.split(r"(?<=[\w)}%`])[^\w)}%`]", name)[0]
         message = f"Only running the script would tell which flags {name} adds."
         return Finding("unresolved-value", "info", message, "Write them out to have them checked.")
     return Finding(

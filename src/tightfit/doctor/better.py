@@ -30,7 +30,7 @@ _NEEDS_A_SERVER = (
 )
 _EMBEDDING = ("--embeddings", "--reranking")  # which the model's file tells
 _DONE_ANYWAY = ("--jinja", "--fit", "--load-mode", "--no-mmproj", "--api-key-file")
-_ESTIMATED = ("vram-overflow", "ram-overflow")  # the findings that --force overrules
+_ESTIMATED = ("vram-overflow", "vram-tight", "ram-overflow")  # the findings that --force overrules
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from functools import cache
 from pathlib import Path
 
 from tightfit.doctor.better import Better, better_launch
+from tightfit.doctor.conditional import with_conditions
 from tightfit.doctor.finding import Finding, worst_first
 from tightfit.doctor.llama_launch import keys_of
 from tightfit.doctor.logs import before_the_log, errors_alone, log_findings
+from tightfit.doctor.own_command import Parser, examine_own
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.forms import read_mentions, read_script
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation
@@ -59,7 +61,8 @@ def read_source(text: str, path: Path | None) -> Source:
             f"{path or 'Standard input'} holds no command for llama-server or ninfer-serve, and "
             "is not the log of one. Give a launch script, a preset, or an engine's output."
         )
-    keys = frozenset().union(*map(keys_of, found), named_keys(text) if logged else ())
+    every = [*found, *(variant.command for each in found for variant in each.variants)]
+    keys = frozenset().union(*map(keys_of, every), named_keys(text) if logged else ())
     return Source(folder, tuple(found), worst_first(from_log or ()), keys)
 
 
@@ -75,29 +78,64 @@ def _beside_a_log(text: str, opening: str, folder: str) -> list[Invocation]:
 
 
 def judge_all(
-    source: Source, machine_file: Path | None, engine: str | None, given: Model | None
+    source: Source,
+    machine_file: Path | None,
+    engine: str | None,
+    given: Model | None,
+    parse_own: Parser,
 ) -> list[Verdict]:
     """Judge each command for an engine of its own family."""
     if machine_file:
         read_machine(machine_file)  # a bad one is refused beside a log too
 
     @cache
-    def site(family: Family) -> Site:
-        return family.examiner().site(machine_file, engine, own_engine=False)
+    def site(family: Family, own_engine: bool) -> Site:
+        return family.examiner().site(machine_file, engine, own_engine)
 
-    return [judge(each, source.folder, site(family_of(each)), given) for each in source.invocations]
+    def verdict(invocation: Invocation) -> Verdict:
+        where = site(family_of(invocation), invocation.is_own)
+        if not invocation.is_own:
+            return judge(invocation, source.folder, where, given)
+        where = _capped(where, invocation)
+        case, findings = examine_own(invocation, source.folder, where, given, parse_own)
+        as_it_is = Better(case.launch.model, None, Goal(), case.launch.door, ())
+        return Verdict(case, _in_order(findings, invocation), as_it_is)
+
+    return list(map(verdict, source.invocations))
 
 
 def judge(
     invocation: Invocation, folder: Path, site: Site, given: Model | None, typed: Goal | None = None
 ) -> Verdict:
-    examiner = family_of(invocation).examiner()
-    launch = examiner.read(invocation, folder, site)
+    case, findings = _examined(invocation, folder, site, given)
+
+    def of_variant(variant: Invocation) -> list[Finding]:
+        return _examined(variant, folder, site, given)[1]
+
+    findings = list(with_conditions(invocation, findings, of_variant))
+    typed, site = typed or Goal(), _capped(site, invocation)
+    typed = replace(typed, ram=typed.ram or invocation.memory_cap)
+    ordered = _in_order(findings, invocation)
+    return Verdict(case, ordered, better_launch(case, site, ordered, typed))
+
+
+def _examined(
+    invocation: Invocation, folder: Path, site: Site, given: Model | None
+) -> tuple[Case, list[Finding]]:
+    examiner, site = family_of(invocation).examiner(), _capped(site, invocation)
+    fork = examiner.fork_of(invocation)
+    launch = examiner.read(fork.nearest if fork else invocation, folder, site)
     model, lacking = model_of(launch, given)
     case = Case(launch, site.machine, model, examiner.outcome(launch, site, model))
     by_rules = [finding for rule in examiner.rules for finding in rule(case)]
-    findings = worst_first(
-        replace(finding, line=finding.line or invocation.line)
-        for finding in (*launch.findings, *by_rules, *lacking, *site.findings)
-    )
-    return Verdict(case, findings, better_launch(case, site, findings, typed or Goal()))
+    findings = [*launch.findings, *by_rules, *lacking, *site.findings]
+    return (fork.as_written(case), list(fork.findings(findings))) if fork else (case, findings)
+
+
+def _capped(site: Site, invocation: Invocation) -> Site:
+    available = min(site.machine.ram_available, invocation.memory_cap or site.machine.ram)
+    return replace(site, machine=replace(site.machine, ram_available=available))
+
+
+def _in_order(findings: list[Finding], invocation: Invocation) -> tuple[Finding, ...]:
+    return worst_first(replace(each, line=each.line or invocation.line) for each in findings)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.doctor.finding import Finding
+from tightfit.doctor.fork import Fork
 from tightfit.doctor.launch import Launch
 from tightfit.doctor.outcome import Outcome
 from tightfit.doctor.rules.case import Case
@@ -30,6 +31,10 @@ class Examiner(ABC):
     @abstractmethod
     def read(self, invocation: Invocation, folder: Path, site: Site) -> Launch:
         """Put a command into tightfit's terms."""
+
+    def fork_of(self, invocation: Invocation) -> Fork | None:
+        """Return the fork of the engine that a command is for, if it is for one."""
+        return None
 
     def as_loaded(self, launch: Launch, model: Model) -> Model:
         """Return the model with the files that the command would load. Raises `BadInput`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.scripts.invocation import Invocation
+from tightfit.doctor.scripts.llama_bench import BENCH
 
 UNLIMITED = -1  # a prompt cache's size
 
@@ -51,4 +52,6 @@ class Launch:
 
     @property
     def fits_itself(self) -> bool:
-        return self.others.get("--fit", "on").lower() in ("on", "1", "true", "enabled")
+        is_mainline = self.invocation.program != BENCH and not self.invocation.fork
+        default = "on" if is_mainline or "--fit-target" in self.others else "off"
+        return self.others.get("--fit", default).lower() in ("on", "1", "true", "enabled")

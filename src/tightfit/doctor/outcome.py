@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.doctor.launch import Launch
+from tightfit.doctor.scripts.llama_bench import BENCH
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.knob import Group
@@ -100,7 +101,10 @@ def _devices(launch: Launch, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
 
 def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
     pins = {name: value for name, value in launch.pins.items() if name != "total_context"}
-    if "slots" not in pins and launch.invocation.program == "llama-server":
+    invocation = launch.invocation
+    if invocation.program == BENCH:
+        pins |= {"prompt_cache": 0, "checkpoints": 0}
+    if "slots" not in pins and invocation.program == "llama-server" and not invocation.fork:
         pins |= {"slots": _AUTO_SLOTS, "kv_unified": True}
     if pins.get("tensor_overrides") == (MATCHES_NOTHING,):
         pins |= {"tensor_overrides": (), "pipeline": False}

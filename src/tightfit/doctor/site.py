@@ -67,9 +67,9 @@ def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Fi
     """With the projector that the script would load. Nothing is fetched on a script's word."""
     family = launch.invocation.family
     try:
-        model = given if given and given.family == family else _named(launch)
+        model = given if given and given.family == family else named_model(launch)
         if model is None:
-            return None, [_no_model(launch)]
+            return None, [no_model(launch)]
         if model.family != family:
             raise BadInput(f"{model.path} is for {model.family}, which this command does not run.")
         model = family_of(model).examiner().as_loaded(launch, model)
@@ -101,7 +101,7 @@ def with_its_draft(launch: Launch, model: Model) -> Model:
     return model if launch.on_hub else replace(model, draft=None)
 
 
-def _named(launch: Launch) -> Model | None:
+def named_model(launch: Launch) -> Model | None:
     if not launch.model:
         return None
     if not launch.on_hub:
@@ -113,7 +113,7 @@ def _named(launch: Launch) -> Model | None:
     return open_if_here(spec, SILENT) if isinstance(spec, HubSpec) else None
 
 
-def _no_model(launch: Launch) -> Finding:
+def no_model(launch: Launch) -> Finding:
     if "--models-preset" in launch.others and not launch.model:
         message = "The command's models and their settings are in a preset, which was not read."
         return Finding("model-not-found", "info", message, "Give the doctor that file too.")

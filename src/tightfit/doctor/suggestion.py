@@ -1,17 +1,25 @@
 """The words of the `tightfit` command that replaces a script's."""
 
 from tightfit.doctor.examine import Verdict
-from tightfit.doctor.scripts.invocation import UNKNOWN
+from tightfit.doctor.scripts.invocation import UNKNOWN, shown
+from tightfit.doctor.scripts.llama_bench import BENCH
+from tightfit.doctor.secrets import quotable
 from tightfit.settings import KNOBS
+from tightfit.units import MiB
+
+_INSTEAD = {"llama-cli": "run", BENCH: "bench"}
 
 
 def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
     """`model` stands in for the script's. MODEL and KEY are for the user to fill in."""
     better, program = verdict.better, verdict.case.launch.invocation.program
+    if (invocation := verdict.case.launch.invocation).is_own:
+        return ["tightfit", *quotable("\n".join(map(shown, invocation.words))).split("\n")]
     named = model or (better.model if better.model and UNKNOWN not in better.model else "MODEL")
-    goal, door, serves = better.goal, better.door, program != "llama-cli"
-    words = ["tightfit", "serve" if serves else "run", f"./{named}" if named[0] == "-" else named]
+    goal, door, serves = better.goal, better.door, program not in _INSTEAD
+    words = ["tightfit", _INSTEAD.get(program, "serve"), f"./{named}" if named[0] == "-" else named]
     valued: dict[str, object] = {"--ctx-size": goal.total_context, "--vram": goal.vram}
+    valued["--ram"] = goal.ram and f"{goal.ram // MiB}M"
     if better.projector and UNKNOWN not in better.projector:
         valued["--mmproj"] = better.projector
     for name, value in goal.pinned.items():

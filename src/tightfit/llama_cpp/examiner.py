@@ -7,6 +7,7 @@ from tightfit.doctor.checkup import engine_findings
 from tightfit.doctor.dry_start import dry_start
 from tightfit.doctor.examiner import Examiner
 from tightfit.doctor.finding import Finding
+from tightfit.doctor.fork import Fork, fork_of
 from tightfit.doctor.launch import Launch
 from tightfit.doctor.llama_launch import llama_launch
 from tightfit.doctor.outcome import Outcome, outcome_of
@@ -32,6 +33,9 @@ class LlamaExaminer(Examiner):
 
     def read(self, invocation: Invocation, folder: Path, site: Site) -> Launch:
         return llama_launch(invocation, folder, site.dialect)
+
+    def fork_of(self, invocation: Invocation) -> Fork | None:
+        return fork_of(invocation)
 
     def as_loaded(self, launch: Launch, model: Model) -> Model:
         shape_of(model)  # which refuses a file that is no language model

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class LlamaCpp(Family):
     name = title = "llama.cpp"
     ending = ".gguf"
-    program, other_programs = "llama-server", ("llama-cli",)
+    program, other_programs = "llama-server", ("llama-cli", "llama-bench")
     places = (program, f"bin/{program}")
     uses_cpu = maps_files = logs_buffers = saves_states = takes_draft_files = needs_model_flag = (
         True

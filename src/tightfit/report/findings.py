@@ -45,6 +45,7 @@ def verdict_lines(verdict: Verdict, command: str, log_follows: bool) -> Iterator
     case = verdict.case
     invocation, settings, budget = case.launch.invocation, case.settings, case.outcome.budget
     name = f"{invocation.name}: " if invocation.name else ""
+    name += f"Choice {invocation.choice}: " if invocation.choice else ""
     title = f"{name}{invocation.program} at line {invocation.line}, on {case.machine.name}"
     yield click.style(title, bold=True)
     context = f"{settings.context:,} tokens of context" if settings.context else "Its own context"
@@ -63,7 +64,7 @@ def verdict_lines(verdict: Verdict, command: str, log_follows: bool) -> Iterator
             )
     if verdict.findings or not log_follows:
         yield from finding_lines(verdict.findings)
-    yield from ("", "With tightfit:", f"  {command}")
+    yield from () if invocation.is_own else ("", "With tightfit:", f"  {command}")
     yield from (f"  {line}" for line in left_out_lines(verdict.better.left_out, briefly=True))
 
 
@@ -104,7 +105,7 @@ def checkup_lines(checkup: Checkup) -> Iterator[str]:
 def _verdict_json(verdict: Verdict, command: str) -> dict[str, Any]:
     launch, budget = verdict.case.launch, verdict.case.outcome.budget
     return {
-        "name": launch.invocation.name,
+        "name": launch.invocation.name or launch.invocation.choice,
         "line": launch.invocation.line,
         "program": launch.invocation.program,
         "model": launch.model and shown(launch.model),

@@ -35,7 +35,9 @@ def ram_overflow(case: Case) -> Iterator[Finding]:
         bool(budget.gpus) or not case.settings.repack
     )
     available = f"the {format_size(ram.capacity)} available"
-    if case.machine.os == "wsl2":
+    if case.launch.invocation.memory_cap == ram.capacity:
+        available += " under the memory cap that the script sets"
+    elif case.machine.os == "wsl2":
         available += " under WSL2's cap, which `memory=` in .wslconfig raises"
     if at_start > ram.capacity:
         effect = (

@@ -14,6 +14,9 @@ from tightfit.settings import Goal, Settings
 from tightfit.units import MiB, format_size
 
 _WORTH_MOVING = 768 * MiB
+# What a long prompt adds, as a share of the compute buffers. With about 190 MiB to spare, an
+# RTX 3060 Ti spilled beside 1,010 MiB of them, and a P2000 did not beside 418 MiB.
+_GROWTH = 0.25
 _WORTH_A_SLOT = 512 * MiB
 
 
@@ -30,7 +33,7 @@ def vram_overflow(case: Case) -> Iterator[Finding]:
         parts += f", vision {format_size(tier.vision)}" * bool(tier.vision)
         parts += f", drafts {format_size(tier.draft)}" * bool(tier.draft)
         on_windows = case.machine.is_on_windows
-        if tier.free >= -desktop_gives_up(case.machine, gpu):
+        if (spare := tier.free + desktop_gives_up(case.machine, gpu)) >= 0:
             rest = (
                 f"leaves {format_size(tier.free)}"
                 if tier.free >= 0
@@ -40,7 +43,15 @@ def vram_overflow(case: Case) -> Iterator[Finding]:
                 f"{need}, which {rest}. A long prompt, a picture or a newer build can take more."
                 + " If prompts turn ten times slower, it has spilled into RAM." * on_windows
             )
-            yield Finding("vram-tight", "info", message, _advice(case, rig))
+            if spare < tier.compute * _GROWTH:
+                effect = "spill into RAM" if on_windows else "run out of memory"
+                message = f"{need}, which {rest}. A long prompt is likely to {effect}"
+                message += ", and then runs ten times slower." if on_windows else "."
+                yield Finding(
+                    "vram-tight", "warning", message, _advice(case, rig), harmful=PLACEMENT
+                )
+            else:
+                yield Finding("vram-tight", "info", message, _advice(case, rig))
             continue
         effect = (
             "Windows spills the rest into RAM without a message, and prompts get ten times slower."

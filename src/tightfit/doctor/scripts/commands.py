@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
@@ -9,7 +10,9 @@ from tightfit.doctor.scripts.batch import Batch
 from tightfit.doctor.scripts.docker import read_run
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
 from tightfit.doctor.scripts.sh import Sh
+from tightfit.errors import BadInput
 from tightfit.families import all_families
+from tightfit.units import parse_size
 
 PROGRAMS = "|".join(
     name for each in all_families() for name in (each.program, *each.other_programs)
@@ -20,24 +23,55 @@ _FLAG = re.compile(r"[-\u2013\u2014]{1,2}[A-Za-z]")
 _WRAPPERS = (
     *("exec", "sudo", "env", "nohup", "time", "nice", "taskset", "numactl", "setsid", "stdbuf"),
     *("caffeinate", "timeout", "command", "start", "call", "cmd", "wsl", "screen", "tmux"),
-    *("sh", "bash", "eval", "invoke-expression", "prime-run", "systemd-run"),
+    *(
+        "sh",
+        "bash",
+        "eval",
+        "invoke-expression",
+        "prime-run",
+        "systemd-run",
+        "ionice",
+        "chrt",
+        "prlimit",
+    ),
 )
 _OTHERS = re.compile(r"echo|printf|write-\w+|tightfit|uvx?|python[\d.]*|llama-[\w-]+|ninfer\w+")
+_PYTHONS = re.compile(r"uvx?|pipx|py|python[\d.]*")
+_WITH_A_MODEL = ("serve", "run", "plan", "tune", "bench")
 _ABOUT_A_PROGRAM = {"pkill", "pgrep", "killall", "systemctl", "journalctl", "docker", "podman"}
 _NOT_A_LAUNCH = {"--version", "--help", "-h", "--list-devices"}
+_CAP = re.compile(r"(?:-p|--property=)?Memory(?:Max|High|Limit)=(.*)")
 
 
 def invocations(statements: Iterable[Statement], nested: bool = False) -> Iterator[Invocation]:
     for statement in _mended(statements):
+        cap = memory_cap(statement.words) if "systemd-run" in map(_name, statement.words) else None
         if found := _invocation(statement):
             if not _NOT_A_LAUNCH & set(found.words):
-                yield found
+                yield replace(found, memory_cap=found.memory_cap or cap)
         elif not nested and _name(statement.words[0]) in _WRAPPERS and " " in statement.words[-1]:
             # As in bash -c "...".
             shell = Batch if "cmd" in map(_name, statement.words) else Sh
             for inner in invocations(shell(statement.words[-1]).statements(), nested=True):
                 environment = {**statement.environment, **inner.environment}
-                yield replace(inner, line=statement.line, environment=environment)
+                yield replace(
+                    inner,
+                    line=statement.line,
+                    environment=environment,
+                    memory_cap=inner.memory_cap or cap,
+                )
+
+
+def memory_cap(properties: Iterable[str]) -> int | None:
+    """Return the lowest of the limits among systemd's properties."""
+    sizes = (_size(match[1]) for match in map(_CAP.fullmatch, properties) if match)
+    return min(filter(None, sizes), default=None)
+
+
+def _size(text: str) -> int | None:
+    with suppress(BadInput):  # such as infinity, or a share of the RAM
+        return parse_size(text)
+    return None
 
 
 def _mended(statements: Iterable[Statement]) -> Iterator[Statement]:
@@ -62,6 +96,9 @@ def _invocation(statement: Statement) -> Invocation | None:
     found = Invocation(
         "llama-server", (), statement.line, breaks=tuple(statement.breaks), folder=statement.folder
     )
+    for index, word in enumerate(words[: 32 if wrapped or _PYTHONS.fullmatch(head) else 1]):
+        if _name(word) == "tightfit" and "".join(words[index + 1 : index + 2]) in _WITH_A_MODEL:
+            return replace(found, program="tightfit", words=tuple(words[index + 1 :]))
     for index, word in enumerate(words[: 32 if wrapped else 1]):
         name, rest = _name(word), words[index + 1 :]
         assigned = (each.partition("=") for each in words[:index] if each.startswith("LLAMA_"))
@@ -71,10 +108,11 @@ def _invocation(statement: Statement) -> Invocation | None:
         if name == "llama" and rest[:1] == ["serve"]:
             return replace(found, words=tuple(rest[1:]), environment=environment)
         if (program := _PROGRAM.fullmatch(name)) and (not index or _is_run(words[:index], rest)):
-            return replace(found, program=program[1], words=tuple(rest), environment=environment)
+            found = replace(found, environment=environment, path=word)
+            return replace(found, program=program[1], words=tuple(rest))
     rest = words[len(_leading(words)) :]
     if _names_a_model(rest) and not any(_OTHERS.fullmatch(_name(x)) for x in _leading(words)):
-        return replace(found, words=tuple(rest), environment=statement.environment)
+        return replace(found, words=tuple(rest), environment=statement.environment, path=words[0])
     return None
 
 
@@ -100,6 +138,8 @@ def _in_container(
 
 
 def in_image(found: Invocation, image: str, words: list[str]) -> Invocation | None:
+    cap = _size(found.container.memory or "") if found.container else None
+    found = replace(found, path=image, memory_cap=cap)
     if words and (program := _PROGRAM.fullmatch(_name(words[0]))):
         return replace(found, program=program[1], words=tuple(words[1:]))
     if re.search(r"llama[.-]?(cpp|server)", image) or _names_a_model(words):

@@ -10,7 +10,7 @@ _SWITCH = re.compile(
     r"|no-healthcheck|oom-kill-disable|sig-proxy|replace)"
 )
 _SHORT = re.compile(r"-[ditPq]*(\w)=?(.*)", re.S)  # as in -dp 80:80 and -p80:80
-_LONG = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
+_LONG = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network", "-m": "--memory"}
 _VOLUME = re.compile(r"(.+?):(/[^:]*)(?::[\w,]+)?")
 
 
@@ -57,4 +57,5 @@ def describe(
         tuple(options.get("--publish", ())),
         host_network="host" in options.get("--network", ()),
         lacks_gpu="cuda" in image and not options.keys() & {"--gpus", "--runtime", "--device"},
+        memory=next(filter(None, options.get("--memory", ())), None),
     )

@@ -1,22 +1,31 @@
 """Tell what kind of script a text is, and read it as that."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from tightfit.doctor.scripts.batch import Batch
-from tightfit.doctor.scripts.commands import BARE_ENDINGS, PROGRAMS, invocations
+from tightfit.doctor.scripts.commands import BARE_ENDINGS, PROGRAMS
+from tightfit.doctor.scripts.conditions import Answers
 from tightfit.doctor.scripts.invocation import Invocation
+from tightfit.doctor.scripts.llama_bench import BENCH, tests_of
 from tightfit.doctor.scripts.powershell import PowerShell
 from tightfit.doctor.scripts.preset import read_preset
+from tightfit.doctor.scripts.scanner import Scanner
 from tightfit.doctor.scripts.sh import Sh
-from tightfit.doctor.scripts.unit import unit_as_sh
+from tightfit.doctor.scripts.unit import unit_as_sh, unit_memory_cap
+from tightfit.doctor.scripts.ways import every_command
 from tightfit.doctor.scripts.yaml_files import read_yaml
 from tightfit.errors import BadInput
 
 MOST_COMMANDS = 200
-_SHELLS = {"sh": Sh, "bat": Batch, "ps1": PowerShell}
+_SHELLS: dict[str, Callable[[str, str, Answers], Scanner]] = {
+    "sh": Sh,
+    "bat": Batch,
+    "ps1": PowerShell,
+}
 _FORMS = {  # by a file's ending, or a code block's language
     **dict.fromkeys(("sh", "bash", "zsh", "command", "service"), "sh"),
     **dict.fromkeys(("bat", "cmd", "batch"), "bat"),
@@ -68,32 +77,33 @@ def _variables_alone(text: str, form: str, folder: str) -> list[Invocation]:
 
 
 def read_mentions(text: str, folder: str = ".") -> list[Invocation]:
-    """The commands among other lines, such as those of a log or of prose."""
+    """Return the commands among other lines, such as those of a log or of prose."""
+    return _bounded(_mentions(text, folder))
 
-    def found() -> Iterator[Invocation]:
-        lines = text.split("\n")
-        for index, line in enumerate(lines):
-            if not (match := _IN_A_LINE.search(line)) or line.lstrip().startswith("#"):
-                continue
-            before, taken = line[: match.start()], [line[match.start() :]]
-            taken[0] = re.sub(r"^(\S+?)[\"'] ", r"\1 ", taken[0])
-            if before.count("`") % 2:
-                taken[0] = taken[0].partition("`")[0]
-            elif before.count('"') % 2 and '" ' not in match[0]:
-                taken[0] = taken[0].partition('"')[0]
-            elif re.search(r"[a-z]:? $", before):
-                taken[0] = _REST_OF_SENTENCE.sub(r"\1", taken[0])
-            for following in lines[index + 1 : index + 200]:
-                if not taken[-1].rstrip().endswith((" \\", " ^", " `")):
-                    break
-                taken.append(following)
-            yield from _read("\n".join(taken), None, folder, index)
 
-    return _bounded(found())
+def _mentions(text: str, folder: str) -> Iterator[Invocation]:
+    lines = text.split("\n")
+    for index, line in enumerate(lines):
+        if not (match := _IN_A_LINE.search(line)) or line.lstrip().startswith("#"):
+            continue
+        before, taken = line[: match.start()], [line[match.start() :]]
+        taken[0] = re.sub(r"^(\S+?)[\"'] ", r"\1 ", taken[0])
+        if before.count("`") % 2:
+            taken[0] = taken[0].partition("`")[0]
+        elif before.count('"') % 2 and '" ' not in match[0]:
+            taken[0] = taken[0].partition('"')[0]
+        elif re.search(r"[a-z]:? $", before):
+            taken[0] = _REST_OF_SENTENCE.sub(r"\1", taken[0])
+        for following in lines[index + 1 : index + 200]:
+            if not taken[-1].rstrip().endswith((" \\", " ^", " `")):
+                break
+            taken.append(following)
+        yield from _read("\n".join(taken), None, folder, index)
 
 
 def _bounded(found: Iterator[Invocation]) -> list[Invocation]:
-    commands = list(islice(found, MOST_COMMANDS + 1))
+    tests = (x for each in found for x in (tests_of(each) if each.program == BENCH else [each]))
+    commands = list(islice(tests, MOST_COMMANDS + 1))
     if len(commands) > MOST_COMMANDS:
         raise BadInput(f"The file holds more than {MOST_COMMANDS} commands. Give a part of it.")
     return sorted(commands, key=lambda command: command.line)
@@ -102,7 +112,9 @@ def _bounded(found: Iterator[Invocation]) -> list[Invocation]:
 def _read(text: str, form: str | None, folder: str, skipped: int = 0) -> Iterator[Invocation]:
     form, text = form or _form_of(text), "\n" * skipped + text
     if form in _SHELLS:
-        return invocations(_SHELLS[form](_as_typed(text), folder).statements())
+        commands = every_command(partial(_SHELLS[form], _as_typed(text), folder), len(text))
+        cap = unit_memory_cap(text)
+        return (replace(each, memory_cap=each.memory_cap or cap) for each in commands)
     return read_preset(text) if form == "ini" else read_yaml(text)
 
 
@@ -137,4 +149,4 @@ def _markdown(text: str, folder: str) -> Iterator[Invocation]:
             yield from _read("\n".join(block), form, folder, start + 1)
     for form, script in scripts.items():
         yield from _read("\n".join(script), form, folder)
-    yield from read_mentions("\n".join(prose), folder)
+    yield from _mentions("\n".join(prose), folder)

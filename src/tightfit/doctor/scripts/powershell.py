@@ -1,138 +1,231 @@
-"""PowerShell."""
+"""PowerShell's statements: assignments, commands, conditions, loops and functions."""
 
-import re
+from dataclasses import replace
 
-from tightfit.doctor.scripts.batch import split_windows
-from tightfit.doctor.scripts.invocation import UNKNOWN, Statement
-from tightfit.doctor.scripts.scanner import Scanner
+from tightfit.doctor.scripts.conditions import Answers, Operand
+from tightfit.doctor.scripts.invocation import UNKNOWN
+from tightfit.doctor.scripts.powershell_values import (
+    UNTOLD,
+    Held,
+    cast,
+    joined,
+    operated,
+    output_of,
+    truth,
+    without_start_process,
+)
+from tightfit.doctor.scripts.powershell_words import (
+    DOUBLE,
+    NAME,
+    SINGLE,
+    SPACE,
+    TYPE,
+    PowerShellWords,
+)
+from tightfit.doctor.scripts.variables import OpenValue
 
-_SINGLE, _DOUBLE = "'\u2018-\u201b", '"\u201c-\u201e'  # typographic quotes count too
-_NAME = r"(?i:(env:)|script:|global:)?(\w+)"
-_ASSIGNMENT = rf"(?:\[[\w\[\]]+\] *)?\${_NAME}[ \t]*(\+?)=\s*"
-_REDIRECTION = r"""[\d*]?>>?(?:&\d|[ \t]*(?:"[^"\n]*"|'[^'\n]*'|\S*))"""
-_ATTRIBUTE = r"(?i)\[(?:Parameter|Validate\w+|Alias|CmdletBinding)\([^\n]{0,200}?\)\]"
-_MEMBER = r"(?:\.\w+)*"
-_DEEPEST = 16
+_ASSIGNMENT = rf"(?:{TYPE} *)?\${NAME}(?:\.(\w+))?[ \t]*([-+*]?)={SPACE}"
+_ADDITION = rf"(?i)(?:\[void\] *)?\${NAME}\.Add(?:Range)?(?=\()"
+_ATTRIBUTE = r"\[\w+\("
+_KEYWORD = (
+    r"(?i)(if|switch|foreach|for|while|param)(?=\s*(?:-\w+\s*)?\()"
+    r"|(try|catch|finally|do)(?=\s*[{\[])|(function|exit|return|throw|break|continue)(?![\w.-])"
+)
+# A program in quotes or in a variable is meant as a command, even without its &.
+_EXPRESSION = (
+    rf"(?![{SINGLE}{DOUBLE}$][^\n]{{0,260}}?llama-\w+(?:\.exe)?[{SINGLE}{DOUBLE}]?"
+    rf" +(?:`|--|-\w\w? ))"
+    rf"(?:[$@(\[!,{SINGLE}{DOUBLE}]|-?\d|(?i:-not\b))"
+)
 
 
-class PowerShell(Scanner):
-    mark, shell = "`", "PowerShell"
-    _depth, _in_param = 0, False
+class PowerShell(PowerShellWords):
+    def __init__(self, text: str, folder: str = ".", answers: Answers | None = None) -> None:
+        super().__init__(text, folder, answers)
+        self._functions: dict[str, int] = {}
+        self._output = Held()  # of the function that has just returned
 
-    def statement(self) -> Statement:
-        while between := self.take(rf"{_ATTRIBUTE}|[\s;&|{{}},]+|\. |(param\s*\()|(\))"):
-            self._in_param = bool(between[1]) or (self._in_param and not between[2])
-        found = Statement(self.line)
-        if not (target := self.take(_ASSIGNMENT)):
-            keeps_commas = not (self._in_param or self.sees("(?i)Start-Process"))
-            found.words = _without_start_process(self._words(keeps_commas=keeps_commas))
-            return found
-        in_environment, name, appends = target.groups()
-        if self.take(r"(?:\[\w+\])?@\{"):
-            self._table(name)
-            return found
-        is_value = self.sees(rf"[-\d$@({_SINGLE}{_DOUBLE}]")
-        is_array, words = self.sees(r"@\("), self._words()
-        if not is_value and words[:1] != ["Join-Path"]:  # a command, whose output is assigned
-            found.words, words = _without_start_process(words), [f"{UNKNOWN}${name}"]
-        elif not is_array:
-            words = _evaluated(words)
-        else:  # arrays may be joined into one
-            words = [word for word in words if word != "+"]
-        before = (self.variables.words(name) or []) if appends else []
-        self.variables.assign(name, before + words)
-        if in_environment:
-            self.variables.export(name)
-        return found
+    def read(self) -> None:
+        self.block()
 
-    def _table(self, name: str) -> None:
-        self.variables.forget(name)
-        while key := self.take(r"""(?:[\s;]|#[^\n]*)*+["']?(\w+)["']?[ \t]*=[ \t]*"""):
-            self.variables.assign(f"{name}.{key[1]}", _evaluated(self._words()))
+    def block(self) -> Held:
+        outputs = []
+        while self.take(rf"(?:[;|]|&&|{SPACE})*+") and not self.take(r"[)}]|\Z"):
+            runs = self.runs
+            if (value := self.value()) != Held() and runs:
+                outputs.append(value)
+        return outputs[0] if len(outputs) == 1 else joined(outputs) if outputs else Held()
 
-    def _words(self, nested: bool = False, keeps_commas: bool = False) -> list[str]:
-        """A program gets 3,1 as one word, where PowerShell's own commands get an array."""
-        words: list[str] = []
-        while not self.sees(r"\)|\Z" if nested else r"[\n;|{})]|&|\Z"):
-            if keeps_commas and words and self.take(r",(?=\S)"):
-                words[-1] += "," + " ".join(self._word())
-            elif self.take(r",\s*"):
-                if self._in_param and not nested:
-                    break
-            elif not (
-                self.take_continuation()
-                or self.take(rf"[^\S\n]+|(?s:<#.*?(?:#>|\Z))|#[^\n]*|{_REDIRECTION}|--%")
-                or (nested and self.take(r"[\n;|{}&]"))
-            ):
-                words += self._word()
-        return words
+    def value(self) -> Held:
+        if self.take(_ATTRIBUTE):
+            self.take_bracketed("[", "]")
+            return Held()
+        if keyword := self.take(_KEYWORD):
+            return self._compound(keyword[0].lower())
+        if target := self.take(_ASSIGNMENT):
+            kind, in_environment, name, key, sign = target.groups("")
+            self._assign(name, key.lower(), sign, cast(self.value(), kind.lower()))
+            if in_environment and self.runs:
+                self.variables.export(name)
+            return Held()
+        if added := self.take(_ADDITION):
+            self._assign(added[2], "", "+", self.expression())
+            return Held()
+        start = self.at
+        value = self.expression() if self.sees(_EXPRESSION) else self._command()
+        if self.sees(r"[ \t]*[^\s;|)}#]") and self.at > start:  # syntax that is not followed
+            self.take(r"[ \t]*&")
+            self.words()
+            value = UNTOLD
+        while self.take(rf"[ \t]*\|(?!\|){SPACE}"):
+            self._command()
+            value = UNTOLD
+        self.at += self.at == start and not self.sees(r"[\n;)}]|\Z")
+        return value
 
-    def _word(self) -> list[str]:
-        if bracket := self.take(r"@?\("):
-            return self._bracketed(is_array=bracket[0] != "(")
-        if whole := self.take(rf"[@$]{_NAME}({_MEMBER})(?=[\s,;)}}]|\Z)"):
-            return self._value(whole[2] + whole[3])
-        parts = []
-        while not self.sees(r"[\s,;|{})&]|\Z"):
-            if self.sees(r"`\s") and self.take_continuation():
-                break
-            if text := self.take(rf"[{_SINGLE}]((?:[^{_SINGLE}]|[{_SINGLE}]{{2}})*+)[{_SINGLE}]?"):
-                parts.append(re.sub(rf"([{_SINGLE}])[{_SINGLE}]", r"\1", text[1]))
-            elif self.take(f"[{_DOUBLE}]"):
-                while not self.take(rf"[{_DOUBLE}](?![{_DOUBLE}])|\Z"):
-                    doubled = self.take(f"[{_DOUBLE}]{{2}}")
-                    parts.append('"' if doubled else self._piece(f"[^`${_DOUBLE}]+"))
+    def _assign(self, name: str, key: str, sign: str, value: Held) -> None:
+        held = self.variable(name) if key or sign else Held()
+        if sign:
+            value = operated(held.table.get(key, UNTOLD) if key else held, sign, value)
+        self.store(name, replace(held, table={**held.table, key: value}) if key else value)
+
+    def _command(self) -> Held:
+        found = self.begin()
+        self.take(r"&[ \t]*|\.[ \t]+")
+        found.words = without_start_process(self.words())
+        name = found.words[0].lower() if found.words else ""
+        if name in self._functions and self.follows:
+            self._output = UNTOLD
+            self.answers.skipped = True
+            self.call(self._functions[name], found.words[1:], self._function)
+            return self._output
+        if name == "read-host":
+            return Held([f"{UNKNOWN}(Read-Host)"], source=OpenValue("", self.at, "prompted"))
+        self.run(found)
+        return (
+            Held() if name.startswith(("write-host", "write-warning")) else output_of(found.words)
+        )
+
+    def _function(self) -> None:
+        if self.take(r"\s*\("):
+            self._parameters()
+        self._output = self._body(True)
+
+    def _body(self, taken: bool) -> Held:
+        if not self.take(rf"{SPACE}\{{"):
+            return Held()
+        with self.branch(taken):
+            return self.block()
+
+    def _head(self) -> Held:
+        return self.block() if self.take(r"\s*(?:-\w+\s*)?\(") else UNTOLD
+
+    def _compound(self, keyword: str) -> Held:
+        match keyword:
+            case "if":
+                return self._if()
+            case "switch":
+                return self._switch()
+            case "param":
+                self.take(r"\s*\(")
+                self._parameters()
+            case "function":
+                if name := self.take(r"\s+([\w:-]+)"):
+                    self._functions[name[1].lower()] = self.at
+                    with self.branch(False):
+                        self._function()
+            case "foreach" | "for" | "while" | "do":
+                self._loop(keyword)
+            case "try" | "catch" | "finally":
+                self.take(rf"(?:\s*{TYPE},?)*")
+                return self._body(keyword != "catch")
+            case _:
+                self.take(r"[ \t]*")
+                value = Held() if self.sees(r"[\n;)}#]|\Z") else self.value()
+                self.stop("exit" if keyword == "throw" else keyword)
+                return value
+        return Held()
+
+    def _if(self) -> Held:
+        keyword, done, output = "if", False, Held()
+        while keyword:
+            with self.branch(not done):
+                holds = keyword == "else" or self.holds(self._head())
+                value = self._body(holds)
+            output, done = value if holds and not done else output, done or holds
+            following = keyword != "else" and self.take(rf"(?i){SPACE}(elseif|else)\b")
+            keyword = following[1].lower() if following else ""
+        return output
+
+    def _switch(self) -> Held:
+        subject, done, output, ran = self._head(), False, Held(), self.runs
+        if not self.take(rf"{SPACE}\{{"):
+            return UNTOLD
+        while self.take(rf"(?:;|{SPACE})*+") and not self.take(r"\}|\Z"):
+            if self.take(r"(?i)default\b"):
+                holds = not done
+            elif self.sees(r"\{"):
+                holds = self.holds(self._body(True)) and not done
             else:
-                parts.append(self._piece(rf"[^\s,;|{{}})&`${_SINGLE}{_DOUBLE}]+"))
-        return ["".join(parts)]
+                bare = self.take(r"[\w.*-]+")
+                label = Operand(bare[0]) if bare else self.expression().operand
+                holds = self.condition.equals(subject.operand, label, fold=True, glob=True)
+            if not self.sees(rf"{SPACE}\{{"):
+                self.take_bracketed("{", "}")
+                return UNTOLD
+            value = self._body(holds)
+            output, done = value if holds else output, done or holds
+            self.resume(*["break"] * ran)
+        return output
 
-    def _bracketed(self, is_array: bool) -> list[str]:
-        is_value = is_array or self.sees(rf"\s*(?:[-\d$@({_SINGLE}{_DOUBLE}]|Join-Path)")
-        if not is_value or self._depth >= _DEEPEST:
-            self.take_bracketed("(", ")")
-            return [f"{UNKNOWN}(...)"]
-        self._depth += 1
-        words = self._words(nested=True)
-        self._depth -= 1
-        self.take(r"\)")
-        return words if is_array else _evaluated(words)
+    def _loop(self, keyword: str) -> None:
+        ran = self.runs
+        if each := keyword == "foreach" and self.take(rf"(?i)\s*\(\s*\${NAME}\s+in\s"):
+            self.store(each[2], Held())
+            self.loop(each[2], self.block().words, lambda: self._body(True))
+            return
+        if keyword != "do":
+            self._head()
+        self._body(True)
+        self.resume(*("break", "continue") * ran)
+        if keyword == "do" and self.take(r"(?i)\s*(?:while|until)"):
+            with self.branch(False):
+                self._head()
 
-    def _piece(self, plain: str) -> str:
-        if name := self.take(rf"\$\(\${_NAME}({_MEMBER})\)"):
-            return " ".join(self._value(name[2] + name[3]))
-        if self.take(r"\$\("):
-            self.take_bracketed("(", ")")
-            return f"{UNKNOWN}$(...)"
-        if name := self.take(rf"\$\{{{_NAME}\}}") or self.take(rf"\${_NAME}"):
-            return " ".join(self._value(name[2]))
-        text = self.take(rf"(?s)`(.)|{plain}|.")
-        return (text[1] or text[0]) if text else ""
+    def _parameters(self) -> None:
+        """Bind a function's arguments. Those of the script itself keep their defaults."""
+        declared: dict[str, tuple[str, Held | None]] = {}
+        kind = ""
+        while self.take(rf"(?:,|{SPACE})*+") and not self.take(r"\)|\Z"):
+            if typed := self.take(TYPE):
+                kind = typed[1].lower()
+            elif name := self.take(rf"\${NAME}"):
+                has_default = self.take(rf"\s*={SPACE}")
+                default = self.expression(commas=False) if has_default else None
+                declared[name[2].lower()], kind = (kind, default), ""
+                self._bind(name[2], *declared[name[2].lower()])  # the next default may use it
+            elif self.take(r"\["):
+                self.take_bracketed("[", "]")
+            else:
+                self.at += 1
+        words, unnamed = iter(self.arguments or ()), []
+        for word in words:
+            if word[:1] == "-" and (found := declared.pop(word[1:].lower(), None)):
+                given = truth(True) if found[0] == "switch" else Held([next(words, "")])
+                self.store(word[1:], cast(given, found[0]))
+            else:
+                unnamed.append(word)
+        for key, (kind, _) in declared.items():
+            if unnamed and kind != "switch":
+                count = len(unnamed) if "[" in kind else 1
+                self.store(key, cast(Held(unnamed[:count]), kind))
+                del unnamed[:count]
+        self.arguments = self.arguments and unnamed
 
-    def _value(self, name: str) -> list[str]:
-        built_in = {"args": [], "null": [], "psscriptroot": [self.own_folder], "pwd": ["."]}
-        if (words := self.variables.words(name)) is not None:
-            return words
-        return built_in.get(name.lower(), [f"{UNKNOWN}${name}"])
-
-
-def _evaluated(words: list[str]) -> list[str]:
-    """The two ways in which scripts put a path together; any other operator needs running."""
-    if words[:1] == ["Join-Path"]:
-        return ["/".join(word for word in words[1:] if word not in ("-Path", "-ChildPath"))]
-    if len(words) > 1 and set(words[1::2]) == {"+"}:
-        return ["".join(words[::2])]
-    return [f"{UNKNOWN}(...)"] if words[1:2] in (["*"], ["/"], ["-"], ["-f"]) else words
-
-
-def _without_start_process(words: list[str]) -> list[str]:
-    """It joins its -ArgumentList with spaces, and the program splits that again."""
-    if not words or words[0].lower() != "start-process":
-        return words
-    own = re.compile(r"(?i)-(Wait|NoNewWindow|PassThru|(W\w+(Style|Directory)|Verb|Redirect\w+))")
-    rest, kept = iter(words[1:]), []
-    for word in rest:
-        if (option := own.fullmatch(word)) and option[2]:
-            next(rest, None)
-        elif not option and word.lower() not in ("-filepath", "-argumentlist", "-args"):
-            kept.append(word)
-    return kept[:1] + split_windows(" ".join(kept[1:]))
+    def _bind(self, name: str, kind: str, default: Held | None) -> None:
+        is_open = self.arguments is None
+        if default is None and is_open and kind not in ("switch", "bool") and "[" not in kind:
+            self.variables.forget(name)
+        else:
+            blank = truth(False) if kind in ("switch", "bool") else Held()
+            self.store(name, cast(default or blank, kind), "default" if is_open else None)

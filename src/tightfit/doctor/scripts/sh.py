@@ -1,144 +1,286 @@
-"""POSIX shells and bash."""
+"""The commands, conditions, loops and functions of POSIX shells and bash."""
 
-import math
 import re
+from collections.abc import Callable
+from functools import partial
 
+from tightfit.doctor.scripts.conditions import ORDERS, Answers, Condition, Operand
 from tightfit.doctor.scripts.invocation import UNKNOWN, Statement
-from tightfit.doctor.scripts.scanner import Scanner
+from tightfit.doctor.scripts.sh_words import ShWords
 
-_DECLARING = ("export", "declare", "local", "readonly", "typeset")
-_KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "{", "}", "!")
+_END = r"(?=[\s;&|()<>]|\Z)"
+_CLOSING = rf"(?:then|elif|else|fi|do|done|esac|\}}){_END}|;;&?|;&|\)"
+_SPACE = r"(?:\s|#[^\n]*|\\\n)*+"
+_BETWEEN = r"(?:[\s&|]|;(?![;&])|#[^\n]*)*+"
+_FUNCTION = r"(?:function +([\w:-]+)(?: *\(\))?|([\w:-]+) *\(\))\s*(?=[{(])"
+_DECLARING = r"(export|declare|local|readonly|typeset)(?=\s)"
 _REDIRECTION = r"(?:\d|&)?(?:>>?|<<?<?)&?[ \t]*"
 _HERE_DOCUMENT = r"""<<-?[ \t]*["']?(\w+)["']?"""
-_REFERENCE = re.compile(r"(\w+|[@*])(\[[@*]\])?(?:(:?[-=?+])(.*))?", re.S)
-# The usual ways to ask for the script's own folder, without their quotes and spaces.
-_SELF = r"\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?"
-_DIRNAME = rf"dirname(?:--)?(?:{_SELF}|\$\((?:realpath|readlink-f){_SELF}\))"
-_OWN_FOLDER = re.compile(
-    rf"{_DIRNAME}|cd(?:-P|--)*\$\({_DIRNAME}\)((?:/\.\.)*)"
-    r"(?:&?>/dev/null(?:2>&1)?)?(?:&&|;)pwd(?:-P)?"
+_ONLY_ASSIGNMENTS = (
+    r"""(?:\w+\+?=(?:"[^"]*"|'[^']*'|\$?\([^()]*\)|[^\s"';&|()])*+[ \t]*+){1,99}(?:[\n;&|)#]|\Z)"""
 )
-_DEEPEST = 8  # defaults within defaults
+_SUCCEEDING = ("cd", "pushd", "echo", "printf", "set", "true", ":", "mkdir", "sleep", "read")
+_Status = Callable[[], bool]  # asked for only where the script uses it
 
 
-class Sh(Scanner):
-    mark, shell, ignores_case = "\\", "a shell script", False
-    _depth, _exports_all = 0, False
+class Sh(ShWords):
+    def __init__(self, text: str, folder: str = ".", answers: Answers | None = None) -> None:
+        super().__init__(text, folder, answers)
+        self._functions: dict[str, int] = {}
+        self._status: _Status = _succeeded
+        self._exports_all = False
 
-    def statement(self) -> Statement:
-        self.take(r"[\s;&|()]*")
-        found, declaring, skip_to = Statement(self.line), "", None
+    def read(self) -> None:
+        self._block()
+
+    def _block(self) -> str:
+        """Read up to the next word that closes a block, and return that."""
+        while self.take(_BETWEEN) and self.at < len(self.text):
+            if closing := self.take(_CLOSING):
+                return closing[0]
+            self._command()
+            while joint := self.take(rf"[ \t]*(&&|\|\|?)&?{_SPACE}"):
+                with self.branch(joint[1] == "|" or self._holds() == (joint[1] == "&&")):
+                    self._command()
+        return ""
+
+    def _holds(self) -> bool:
+        holds = self._status()
+        self._ends_with(lambda: holds)
+        return holds
+
+    def _ends_with(self, status: _Status) -> None:
+        if self.runs:
+            self._status = status
+
+    def _command(self) -> None:
+        if self.take(r"![ \t]+"):
+            self._command()
+            status = self._status
+            self._ends_with(lambda: not status())
+        elif function := self.take(_FUNCTION):
+            self._functions[function[1] or function[2]] = self.at
+            with self.branch(False):
+                self._command()
+        elif self.take(r"\(\("):
+            self._arithmetic_test(self.take_bracketed("(", ")"))
+            self.take(r"\)")
+        elif opening := self.take(rf"\(|(?:\{{|if|case|for|select|while|until){_END}"):
+            self._compound(opening[0])
+            self.take(rf"(?:[ \t]*{_REDIRECTION}(?:\"[^\"\n]*\"|[^\s;&|()]+))*")
+        elif self.take(r"(?:\[\[?|test)(?=\s)"):
+            self._test()
+        elif not self.sees(_CLOSING):
+            self._simple()
+
+    def _compound(self, opening: str) -> None:
+        if opening in "({":
+            ran = self.runs
+            self._block()
+            self.resume(*["exit"] * (opening == "(" and ran))
+        elif opening == "if":
+            self._if()
+        elif opening == "case":
+            self._case()
+        else:
+            ran = self.runs
+            self._loop(opening)
+            self.resume(*("break", "continue") * ran)
+
+    def _if(self) -> None:
+        closing, done = "elif", False
+        while closing in ("elif", "else"):
+            with self.branch(not done):
+                holds = closing == "else" or (self._block() == "then" and self._holds())
+                with self.branch(holds):
+                    closing = self._block()
+            done |= holds
+
+    def _case(self) -> None:
+        self._finds_word()
+        subject, done = self._operand(), False
+        self.take(rf"{_SPACE}in{_END}")
+        while self.take(rf"{_SPACE}\(?") and not self.take(rf"esac{_END}|\Z"):
+            matches = []
+            while self._finds_word(r"[\n;&()<>]|\Z"):
+                if not self.take(r"\|"):
+                    pattern = self._operand()
+                    is_any = pattern.text == "*"
+                    matches.append(is_any or self.condition.equals(subject, pattern, glob=True))
+            if not self.take(r"\)"):
+                return
+            with self.branch(any(matches) and not done):
+                closing = self._block()
+            if not closing.startswith(";"):
+                return
+            done |= any(matches)
+
+    def _loop(self, kind: str) -> None:
+        if kind in ("while", "until"):
+            # One that goes through the script's arguments has none to go through.
+            over_arguments = self.arguments is None and self.sees(r"[^\n]*(\$#|\$\{?1|getopts)")
+            with self.branch(not over_arguments):
+                if self._block() == "do":
+                    self._block()
+            return
+        header = self.take(r"[ \t]+(\w+)([ \t]+in\b)?|[ \t]*\(\([^\n]*\)\)")
+        if not header:
+            return
+        name = header[1] or "_"
+        values = [] if header[2] else list(self.arguments or ()) if header[1] else [UNKNOWN]
+        while self._finds_word(r"[\n;&|()<>]|do\s|\Z"):
+            values += self.word()
+        if not self.take(rf"{_BETWEEN}do{_END}"):
+            return
+        if kind == "select":
+            self.offer(name, [value for value in values if UNKNOWN not in value])
+            self._block()
+        else:
+            values = [f"{UNKNOWN}${name}" if re.search(r"[*?{]", x) else x for x in values]
+            self.loop(name, values, self._block)
+
+    def _test(self) -> None:
+        parts: list[Operand] = []
+        while self._finds_word(r"[\n;]|\Z") and not self.take(rf"\]\]?{_END}"):
+            if self.sees(r"&&|\|\|") and not self.sees(
+                r"(?:[^\n\[]|\[(?! )|(?<=\\)\n){0,999}?\]\]"
+            ):
+                break
+            sign = self.take(r"&&|\|\||[()<>&|]")
+            parts.append(Operand(sign[0]) if sign else self._operand())
+        holds = self._evaluated(parts)
+        self._ends_with(lambda: holds)
+
+    def _evaluated(self, parts: list[Operand], offset: int = 0) -> bool:
+        texts = [part.text if part.is_fixed else "" for part in parts]
+        test = self._at_part(offset)
+        if "(" in texts and "=~" not in texts:
+            return test.either(True)
+        for signs, is_or in ((("||", "-o"), True), (("&&", "-a"), False)):
+            if at := next((at for at, text in enumerate(texts) if text in signs), 0):
+                left = self._evaluated(parts[:at], offset)
+                return left if left == is_or else self._evaluated(parts[at + 1 :], offset + at + 1)
+        match texts:
+            case ["!", _, *_]:
+                return not self._evaluated(parts[1:], offset)
+            case [_] | ["-n" | "-z", _]:
+                return test.is_filled(parts[-1]) != (len(texts) == 2 and texts[0] == "-z")
+            case [_, "=" | "==" | "-eq" | "!=" | "-ne" as sign, _]:
+                return test.equals(parts[0], parts[2], glob=True) != (sign in ("!=", "-ne"))
+            case [_, sign, _] if sign[1:] in ORDERS:
+                return test.compares(parts[0], sign[1:], parts[2])
+        is_unset = any(part.by_default == "" for part in parts)  # and no file has an empty name
+        return test.either(not is_unset, guessed=not is_unset)
+
+    def _at_part(self, offset: int) -> Condition:
+        here = self.condition
+        return Condition(here.answers, here.variables, (here.place, offset), here.line, here.counts)
+
+    def _arithmetic_test(self, text: str) -> None:
+        def number(name: str) -> Operand:
+            return self.operand(lambda: name if name.isdecimal() else self._value(name)[0])
+
+        match = re.fullmatch(r" *\$?\{?(\w+)\}? *(?:(==|!=|[<>]=?) *\$?\{?(\w+)\}? *)?", text)
+        if not match or not all(self._value(name) for name in (match[1], match[3] or "0")):
+            self._ends_with(partial(self.condition.either, True))
+            return
+        left, sign, right = number(match[1]), match[2] or ">", number(match[3] or "0")
+        if order := {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}.get(sign):
+            holds = self.condition.compares(left, order, right)
+        else:
+            holds = self.condition.equals(left, right) == (sign == "==")
+        self._ends_with(lambda: holds)
+
+    def _operand(self) -> Operand:
+        return self.operand(lambda: " ".join(self.word(splits=False)))
+
+    def _simple(self) -> None:
+        found, declaring, skip_to, start = self.begin(), "", None, self.at
         while self._finds_word():
             if here := self.take(_HERE_DOCUMENT):
                 skip_to = here[1]
+            elif self.take(rf"(?:{_REDIRECTION})?[<>]\("):
+                self.take_bracketed("(", ")")
             elif self.take(_REDIRECTION):
-                self._word()
+                self.word()
             elif not found.words and (name := self.take(r"([A-Za-z_]\w*)(\+?)=")):
-                self._assignment(name[1], bool(name[2]), found)
-            elif not found.words and (word := self.take(rf"({'|'.join(_DECLARING)})(?=\s)")):
+                self._assignment(name[1], bool(name[2]), found, declaring)
+            elif not found.words and (word := self.take(_DECLARING)):
                 declaring = "export" if word[1] == "export" or self.sees(r" +-\w*x") else word[1]
+            elif declaring:
+                name_alone, is_set, value = " ".join(self.word()).partition("=")
+                if is_set:
+                    self.assign(name_alone, [value])
+                self._export(name_alone, declaring)
             else:
-                words = self._word()
-                if declaring and (quoted := re.fullmatch(r"(?s)(\w+)=(.*)", " ".join(words))):
-                    found.environment[quoted[1]] = quoted[2]
-                elif declaring:
-                    self.variables.export("".join(words) if declaring == "export" else "")
-                elif found.words or (words and words[0] not in _KEYWORDS):
-                    found.words += words
+                found.words += self.word()
         if skip_to:
-            self.take(rf"(?ms).*?(?:^[ \t]*{skip_to}$|\Z)")
-        self._apply(found, exported=declaring == "export")
-        return found
+            end = re.compile(rf"(?m)^[ \t]*{skip_to}$|\Z").search(self.text, self.at)
+            self.at = end.end() if end else self.at
+        self._ends_with(_succeeded)
+        if found.words:
+            self._execute(found, passes_all='"$@"' in self.text[start : self.at])
 
-    def _apply(self, found: Statement, exported: bool) -> None:
-        """Assignments before a command are for that command alone."""
-        if found.words[:2] == ["set", "-a"]:
-            self._exports_all = True
-        for name in found.words[1:] if found.words[:1] == ["unset"] else ():
-            self.variables.forget(name)
-        for name, value in () if found.words else found.environment.items():
-            self.variables.assign(name, [value])
-            if exported or self._exports_all:
-                self.variables.export(name)
+    def _execute(self, found: Statement, passes_all: bool) -> None:
+        name, *rest = found.words
+        if name in self._functions and self.follows:
+            self.answers.skipped = True
+            arguments = self.arguments if passes_all and not rest else rest
+            self.call(self._functions[name], arguments, self._command)
+            return
+        if name not in _SUCCEEDING:
+            fails = name == "false" or (name == "return" and rest[:1] not in ([], ["0"]))
+            is_plain = name in ("false", "return")
+            self._ends_with(
+                (lambda: not fails) if is_plain else partial(self.condition.either, True)
+            )
+        self.run(found)
+        if not self.runs:
+            return
+        if name in ("exit", "return", "break", "continue") or (name == "exec" and rest):
+            self.stop("exit" if name == "exec" else name)
+        elif name == "read":
+            self.assign(
+                each := rest[-1] if rest and rest[-1].isidentifier() else "REPLY",
+                [f"{UNKNOWN}${each}"],
+                "prompted",
+            )
+        elif name == "shift" and self.arguments:
+            self.arguments = self.arguments[
+                int(rest[0][:9]) if rest and rest[0].isdecimal() else 1 :
+            ]
+        elif name == "set":
+            self._exports_all |= rest[:1] == ["-a"]
+            self.arguments = rest[1:] if rest[:1] == ["--"] else self.arguments
+        for each in rest if name == "unset" else ():
+            self.variables.forget(each)
 
     def _finds_word(self, ends: str = r"[\n;|()]|&(?!>)|\Z") -> bool:
         while self.take(r"[^\S\n]+|#[^\n]*") or self.take_continuation():
             pass
         return not self.sees(ends)
 
-    def _assignment(self, name: str, appends: bool, found: Statement) -> None:
-        before = (self.variables.words(name) or []) if appends else []
-        if not self.take(r"\("):
-            found.environment[name] = " ".join(before) + " ".join(self._word(splits=False))
-            return
-        while self._finds_word(r"\)|\Z"):
-            if not self.take(r"[\n;&|(<>]"):
-                before += self._word()
-        self.variables.assign(name, before)
+    def _assignment(self, name: str, appends: bool, found: Statement, declaring: str) -> None:
+        self.variables.last_open = None
+        words = (self.variables.words(name) or []) if appends else []
+        if self.take(r"\("):
+            while self._finds_word(r"\)|\Z"):
+                if not self.take(r"[\n;&|(<>]"):
+                    words += self.word()
+            self.take(r"\)")
+            self.variables.last_open = None  # its words may vary, but hardly their number
+        else:
+            words = [" ".join(words) + " ".join(self.word(splits=False))]
+            if not declaring and self._finds_word() and not self.sees(_ONLY_ASSIGNMENTS):
+                found.environment[name] = words[0]  # for the command that follows alone
+                return
+        self.assign(name, words)
+        self._export(name, declaring)
 
-    def _word(self, splits: bool = True) -> list[str]:
-        """What one word expands to, which may be none or several."""
-        words: list[str | None] = [None]  # None until anything, even "", is added
+    def _export(self, name: str, declaring: str) -> None:
+        if self.runs and (declaring == "export" or self._exports_all):
+            self.variables.export(name)
 
-        def add(parts: list[str]) -> None:
-            if parts:
-                words[-1:] = [(words[-1] or "") + parts[0], *parts[1:]]
 
-        while not self.sees(r"[\s;&|()<>]|\Z"):
-            if self.sees(r"\\\s") and self.take_continuation():
-                continue
-            if plain := self.take(r"""'([^']*)'?|\\(.?)|([^\s;&|()<>'"\\$`]+)"""):
-                add([plain[1] or plain[2] or plain[3] or ""])
-            elif self.take(r'"'):
-                add([] if self.sees(r'\$(@|\{\w*\[?@\]?\})"') else [""])
-                while not self.take(r'"|\Z'):
-                    text = self.take(r'\\\n|\\([$`"\\])|([^"$`\\]+|\\)')
-                    add([text[1] or text[2] or ""] if text else self._expansion())
-            else:
-                value = " ".join(self._expansion())
-                for index, part in enumerate(re.split(r"\s+", value) if splits else [value]):
-                    words += [None] * bool(index)
-                    add([part] if part else [])
-        return [word for word in words if word is not None]
-
-    def _expansion(self) -> list[str]:
-        if command := self.take(r"`([^`]*)`?"):  # `# like this` is a comment among continued lines
-            return [] if command[1].lstrip().startswith("#") else [f"{UNKNOWN}`...`"]
-        if product := self.take(r"\$\(\( *(\d{1,9}(?: *\* *\d{1,9}){0,3}) *\)\)"):
-            return [str(math.prod(map(int, product[1].split("*"))))]
-        if self.take(r"\$\("):
-            inside = re.sub(r"""[\s"']""", "", self.take_bracketed("(", ")")[:200])
-            if own := _OWN_FOLDER.fullmatch(inside):
-                return [self.own_folder + (own[1] or "")]
-            return ["." if inside == "pwd" else f"{UNKNOWN}$(...)"]
-        if self.take(r"\$\{"):
-            return self._value(self.take_bracketed("{", "}"))
-        if name := self.take(r"\$([A-Za-z_]\w*|[\d@*])"):
-            return self._value(name[1])
-        self.at += 1
-        return ["$"]
-
-    def _value(self, reference: str) -> list[str]:
-        if not (match := _REFERENCE.fullmatch(reference)):
-            return [f"{UNKNOWN}${{...}}"]
-        name, _, operator, other = match.groups("")
-        words = [] if name in "@*" else self.variables.words(name)
-        is_set = words is not None and (any(words) or not operator.startswith(":"))
-        if operator.endswith("+") and not is_set:
-            return []
-        if operator.endswith("+") or (operator.endswith(("-", "=")) and not is_set):
-            words = self._nested(other)
-            if operator.endswith("="):
-                self.variables.assign(name, words)
-        return [f"{UNKNOWN}${name}"] if words is None else words
-
-    def _nested(self, text: str) -> list[str]:
-        if self._depth >= _DEEPEST:
-            return [f"{UNKNOWN}${{...}}"]
-        inner = Sh(text)
-        inner.variables, inner._depth = self.variables, self._depth + 1
-        parts = []
-        while inner.at < len(text):
-            between = inner.take(r"[\s;&|()<>]+")
-            parts += [between[0]] if between else inner._word(splits=False)
-        return ["".join(parts)]
+def _succeeded() -> bool:
+    return True

@@ -2,10 +2,16 @@
 
 import re
 
+from tightfit.doctor.scripts.commands import memory_cap
+
 _COMMENTS_WITHIN = re.compile(r"(?<=\\\n)(?:[ \t]*[#;].*\n)+")
 _SETTING = re.compile(r"^(Environment|WorkingDirectory)=((?:.*\\\n)*.*)", re.M)
 _IN_SH = {"Environment": "export", "WorkingDirectory": "cd"}
 _START = re.compile(r"^ExecStart=[-+!]*", re.M)
+
+
+def unit_memory_cap(text: str) -> int | None:
+    return memory_cap(re.findall(r"(?m)^Memory\w+=\S+", text)) if _START.search(text) else None
 
 
 def unit_as_sh(text: str) -> str:

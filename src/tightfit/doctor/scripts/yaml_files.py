@@ -87,6 +87,9 @@ def _service(name: str, node: yaml.Node) -> Invocation | None:
     for volume in _mappings(entry.get("volumes")):
         options["--volume"].append(f"{volume.get('source', '')}:{volume.get('target', '')}")
     options["--network"] = [_text(entry.get("network_mode"))]
+    resources = _mapping(_mapping(entry.get("deploy")).get("resources"))
+    limits = entry.get("mem_limit"), _mapping(resources.get("limits")).get("memory")
+    options["--memory"] = [_interpolated(_text(limit)) for limit in limits]
     if entry.keys() & {"gpus", "deploy", "runtime", "devices"}:
         options["--gpus"] = []
     image = _text(entry.get("image"))
