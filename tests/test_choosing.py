@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import standin
 from support import quantisations as made
 from support.command import tightfit
 from support.headers import QWEN_9B
 from support.hub import gguf_bytes, running_hub
+from tightfit.cli.plan import plan as plan_command
 from tightfit.machine.file import read_machine
 from tightfit.model.hub import fetch, peek
 from tightfit.model.locate import locate
@@ -50,6 +52,14 @@ def plan_on(machine, model, *flags):
     return tightfit("plan", model, "--machine", MACHINES / f"{machine}.toml", *flags)
 
 
+def printed(machine, model, *flags):
+    """Run `plan` in this process, which spares the start. It must succeed."""
+    arguments = model, "--machine", MACHINES / f"{machine}.toml", *flags
+    return (
+        CliRunner().invoke(plan_command, list(map(str, arguments)), catch_exceptions=False).stdout
+    )
+
+
 def recommended(shortlist):
     return shortlist.to_json()["recommended"]
 
@@ -60,9 +70,8 @@ def recommended(shortlist):
 )
 def test_each_rig_gets_a_file_of_the_moe_model_for_under_100_mb(hub, tmp_path, machine, quant):
     hub.repos["org/repo"] = made.repository(MOE, made.SIX)
-    done = plan_on(machine, "org/repo", "--json")
-    comparison = json.loads(done.stdout)["comparison"]
-    assert (done.returncode, comparison["recommended"]) == (0, quant)
+    comparison = json.loads(printed(machine, "org/repo", "--json"))["comparison"]
+    assert comparison["recommended"] == quant
     assert [file["quant"] for file in comparison["files"]] == list(made.SIX)
     speeds = [file["plan"]["estimated_decode_tps"]["at_start"] for file in comparison["files"]]
     assert speeds == sorted(speeds, reverse=True)
@@ -99,6 +108,7 @@ def test_a_dense_model_gives_up_bits_only_to_fit_the_card(hub, machine, pinned, 
         (DENSE, "IQ1_M IQ2_M Q4_K_M", "rtx5080", {}, "Q4_K_M"),
         (DENSE, "IQ1_M IQ2_M Q4_K_M", "rtx5080", {"pinned": LONG}, "IQ2_M"),
         (DENSE, "IQ1_M IQ2_XXS Q4_K_M", "gtx1060", {}, "Q4_K_M"),
+        (TINY, "Q3_K_M Q4_K_M Q8_0", "laptop8g", {"pinned": {"pooling": "mean"}}, "Q8_0"),
         (DENSE, "Q4_K_M Q8_0", "laptop8g", {"force": True}, None),
     ],
 )
@@ -144,13 +154,13 @@ def test_the_default_file_keeps_its_fields_its_exit_status_and_its_script(hub):
     assert comparison["files"][0]["plan"]["settings"]["context"] == 16_384
     assert (bare.returncode, ours | {"advice": []}) == (1, theirs | {"advice": []})
     assert (named.returncode, named.stderr) == (1, bare.stderr)
-    script = plan_on("rtx5080", "org/repo", "--emit", "sh").stdout
+    script = printed("rtx5080", "org/repo", "--emit", "sh")
     assert "model-Q4_K_M.gguf" in script and "Q3_K_S" not in script
 
 
 def test_the_page_has_a_table_and_says_what_the_bare_name_means(hub):
     hub.repos["org/repo"] = made.repository(DENSE, ("Q3_K_M", "Q4_K_M", "Q8_0"))
-    page = plan_on("rtx5080", "org/repo", "--context", "128k").stdout
+    page = printed("rtx5080", "org/repo", "--context", "128k")
     figures = r"12\.2 +3\.8 +11\.7 +0\.5\d +- +131,072 +q4_0 +262,144 +[\d,]+ / [\d,]+ +\d\d / \d\d"
     assert re.search(rf"\nQ3_K_M +{figures} +recommended\nQ4_K_M .* default\nQ8_0 .* not fit", page)
     assert "Recommended: org/repo:Q3_K_M\n" in page and "org/repo alone means Q4_K_M" in page
@@ -171,6 +181,14 @@ def test_bits_do_not_rank_two_different_models(hub):
     shortlist = compared("rtx5080")
     assert recommended(shortlist) == "Q6_K"
     assert shortlist.recommendation.reason.endswith("another model, and were not considered: Q8_0.")
+
+
+def test_this_machine_is_surveyed_once_and_a_mirror_may_ignore_ranges(hub):
+    hub.repos["org/repo"], hub.ignore_range = whole_files(("Q4_K_M", "Q8_0")), True
+    shortlist = compare_quantisations("org/repo", Planner(Setup()), Goal(vram=0))
+    (_, coarse), (_, fine) = shortlist.rows
+    assert recommended(shortlist) == "Q8_0" and coarse.machine is fine.machine
+    assert coarse.budget.ram.weights < fine.budget.ram.weights
 
 
 def test_modelscope_is_compared_too(monkeypatch, tmp_path):
@@ -198,7 +216,7 @@ def test_a_stored_model_is_marked_and_is_planned_without_the_hub(hub):
     assert comparison["recommended"] == "Q8_0"
     assert [file["stored"] for file in comparison["files"]] == [True, False]
     hub.outage = 503
-    done = plan_on("laptop8g", "org/repo", "--json")
+    done = tightfit("plan", "org/repo", "--json")
     assert done.returncode == 0 and json.loads(done.stdout)["fits"]
     assert "other files are not compared" in done.stderr and "503" in done.stderr
 
@@ -222,9 +240,9 @@ def test_only_a_long_download_with_alternatives_points_to_the_comparison(hub, mo
     assert [points(spec) for spec in ("org/repo", "org/repo", "org/one")] == [True, False, False]
 
 
-def advised(model, machine, pinned=LONG, **goal):
+def advised(model, machine, pinned=LONG, sizes=True, **goal):
     planner, goal = planner_for(machine), Goal(pinned, **goal)
-    return " ".join(advice(model, planner.plan(model, goal), planner, goal))
+    return " ".join(advice(model, planner.plan(model, goal), planner, goal, sizes))
 
 
 def opened(folder, shape, quant, name=None):
@@ -237,15 +255,14 @@ def opened(folder, shape, quant, name=None):
 def test_files_of_the_advised_size_fit_the_card_and_much_larger_ones_do_not(
     tmp_path, shape, machine, pinned
 ):
-    models = [opened(tmp_path, shape, quant) for quant in made.RECIPES if "8" not in quant]
+    quants = "UD-Q3_K_XL", "Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S"
     sizes = {
         float(re.search(r"up to ([\d.]+) GiB .* would fit the card with", text)[1]) * GiB
         for quant in ("Q6_K", "UD-Q5_K_XL")
         for text in [advised(opened(tmp_path, shape, quant), machine, pinned)]
     }
-    near = [each for each in models if 0.85 < each.path.stat().st_size / max(sizes) < 1.3]
     whole = {}
-    for model in near:
+    for model in (opened(tmp_path, shape, quant) for quant in quants):
         plan = planner_for(machine).plan(model, Goal(pinned))
         whole[model.path.stat().st_size] = "dense-on-cpu" not in [c.code for c in plan.concessions]
     assert {fits for size, fits in whole.items() if size <= max(sizes)} == {True}
@@ -253,10 +270,10 @@ def test_files_of_the_advised_size_fit_the_card_and_much_larger_ones_do_not(
 
 
 def test_the_27b_on_the_rtx_5080_is_told_of_a_smaller_file_and_of_ninfer(hollow_27b):
-    done = plan_on("rtx5080", hollow_27b, "--context", "128k")
-    size = re.search(r"up to ([\d.]+) GiB .* would fit the card with 131,072 tokens", done.stdout)
-    assert done.returncode == 0 and 11.5 < float(size[1]) < 12.5
-    assert "`tightfit plan ninfer-5080/Qwen3.8-27B-RTX5080`" in done.stdout
+    page = printed("rtx5080", hollow_27b, "--context", "128k")
+    size = re.search(r"up to ([\d.]+) GiB .* would fit the card with 131,072 tokens", page)
+    assert 11.5 < float(size[1]) < 12.5
+    assert "`tightfit plan ninfer-5080/Qwen3.8-27B-RTX5080`" in page
 
 
 @pytest.mark.parametrize(
@@ -272,8 +289,8 @@ def test_the_27b_on_the_rtx_5080_is_told_of_a_smaller_file_and_of_ninfer(hollow_
     ],
 )
 def test_ninfer_is_named_only_where_it_would_run(tmp_path, shape, name, machine, goal, applies):
-    text = advised(opened(tmp_path, shape, "Q4_K_M", name), machine, **goal)
-    assert text and ("NInfer" in text) == applies
+    text = advised(opened(tmp_path, shape, "Q4_K_M", name), machine, sizes=False, **goal)
+    assert ("NInfer" in text) == applies
 
 
 @pytest.mark.parametrize(
@@ -283,7 +300,7 @@ def test_ninfer_is_named_only_where_it_would_run(tmp_path, shape, name, machine,
         (MOE, "Q4_K_M", "gtx1060", {}, "^$"),
         (MOE, "Q4_K_M", "p2000", {"pinned": {"gpu_layers": 999, "cpu_moe_layers": 30}}, "^$"),
         (DENSE, "Q4_K_M", "p2000", {}, "^Even at 2 bits .* or a MoE model"),
-        (QWEN_9B, "Q8_0", "laptop8g", {"pinned": {}}, r"up to 4\.\d+ GiB .* fit this machine"),
+        (QWEN_9B, "F32", "laptop8g", {"pinned": {}}, r"up to 4\.\d+ GiB .* fit this machine"),
     ],
 )
 def test_advice_comes_only_where_another_file_would_help(

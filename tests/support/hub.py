@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from http.server import ThreadingHTTPServer
+from itertools import accumulate
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -97,7 +98,12 @@ class Hollow:
     def __getitem__(self, span: slice) -> bytes:
         start, end, _ = span.indices(self.size)
         assert end - start < 2**27, "the weights were asked for"
-        return b"".join(self.parts)[start:end].ljust(end - start, b"\0")
+        offsets = accumulate(map(len, self.parts), initial=0)
+        pieces = (
+            part[max(start - at, 0) : max(end - at, 0)]
+            for part, at in zip(self.parts, offsets, strict=False)
+        )
+        return b"".join(pieces).ljust(end - start, b"\0")
 
     def write(self, path: Path) -> Path:
         with path.open("wb") as file:

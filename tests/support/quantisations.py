@@ -33,6 +33,7 @@ RECIPES = {
     "Q6_K": "Q6_K Q6_K Q6_K Q6_K",
     "Q8_0": "Q8_0 Q8_0 Q8_0 Q8_0",
     "BF16": "BF16 BF16 BF16 BF16",
+    "F32": "F32 F32 F32 F32",
     "UD-Q2_K_XL": "Q2_K Q3_K Q4_K Q6_K",
     "UD-Q3_K_XL": "Q3_K Q4_K Q4_K Q6_K",
     "UD-Q4_K_XL": "Q4_K Q6_K Q8_0 Q8_0",

@@ -56,10 +56,11 @@ def shrunk(model: Model, share: float) -> Model:
 
     Embeddings stay in RAM, so the smallest ones leave the most of a file's size for a card.
     """
-    is_tied = "output.weight" not in model.tensors
+    is_tied, is_f32 = "output.weight" not in model.tensors, bits_per_weight(model) > 24
 
     def smaller(tensor: Tensor) -> Tensor:
-        if len(tensor.shape) < 2 or tensor.size >= 4 * _values(tensor):  # F32 is never quantised
+        # What a file of fewer bits holds in F32, such as a router, is never quantised.
+        if len(tensor.shape) < 2 or (tensor.size >= 4 * _values(tensor) and not is_f32):
             return tensor
         size = tensor.size * share
         if tensor.name == _EMBEDDINGS and not is_tied:
