@@ -1,7 +1,7 @@
 """Versioned JSON files that hold a user's own data, and so are never dropped in silence."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +9,6 @@ import msgspec
 
 from tightfit import file_ops
 from tightfit.errors import BadInput
-from tightfit.text import read_text
 
 T = TypeVar("T")
 
@@ -19,18 +18,23 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
         partial.write_bytes(json.dumps(document, indent=1).encode())
 
 
-def read_json(path: Path, kind: type[T], newest_format: int, what: str) -> T:
-    """Read a dataclass. Fields that it lacks are passed over, as a later release's may be.
-
-    The file is read as a user's text, since it may have been edited or redirected by a shell.
-    """
+def read_json(
+    path: Path,
+    kind: type[T],
+    newest_format: int,
+    what: str,
+    read: Callable[[Path], str | bytes] = Path.read_bytes,
+) -> T:
+    """Read a dataclass. Fields that it lacks are passed over, as a later release's may be."""
     try:
         document = json.loads(
-            read_text(path), parse_constant=_number, parse_int=_number, parse_float=_number
+            read(path), parse_constant=_number, parse_int=_number, parse_float=_number
         )
         if document["format"] > newest_format:
             raise BadInput(f"{path} is from a newer tightfit. Upgrade tightfit to read it.")
         return msgspec.convert(document, kind)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BadInput(f"{path} does not hold {what}, or is damaged.") from None
 

@@ -1,6 +1,7 @@
 """Read a user's text, however an editor or a shell saved it."""
 
 import re
+import sys
 from math import inf
 from pathlib import Path
 from typing import BinaryIO
@@ -33,14 +34,23 @@ def read_text(path: Path) -> str:
 
 def read_stream(stream: BinaryIO, name: str) -> str:
     """Read a stream to its end. `name` stands for it in errors."""
-    from charset_normalizer import from_bytes
-
     data = stream.read(_LARGEST + 1)
     if len(data) > _LARGEST:
         raise BadInput(
             f"{name} is not a text file, or is larger than {_LARGEST // MiB} MiB. "
             "Check the path, or give only a part of it."
         )
+    return decode(data, name)
+
+
+def decode_argument(argument: str, name: str) -> str:
+    """Decode an argument, in which Python has escaped the bytes it could not read."""
+    return decode(argument.encode(errors=sys.getfilesystemencodeerrors()), name)
+
+
+def decode(data: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes
+
     matches = from_bytes(
         data,
         chunk_size=2**14,

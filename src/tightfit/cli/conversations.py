@@ -47,7 +47,7 @@ def store_options(command: Callable[..., None]) -> Callable[..., None]:
 @json_option
 @click.pass_context
 def conversations(context: click.Context, folder: Path | None, as_json: bool) -> None:
-    """List the conversations that `serve` has saved."""
+    """List the conversations that `serve` and `run` have saved."""
     context.obj = folder
     if context.invoked_subcommand is None:
         context.invoke(list_all, as_json=as_json)

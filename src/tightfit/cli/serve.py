@@ -19,6 +19,7 @@ from tightfit.errors import BadInput
 from tightfit.plan.export import plan_json
 from tightfit.server.access import Access, given_keys, parse_origin
 from tightfit.server.gateway import Gateway
+from tightfit.server.record import recorded
 from tightfit.server.serve import Server, listening
 from tightfit.units import parse_duration
 
@@ -70,9 +71,11 @@ def serve(click_context: click.Context, /, models: tuple[str, ...], **values: An
     host = LOOPBACK if own["host"] is None else own["host"]
     gateway = Gateway(access, store)
     with listening(host, 8080 if own["port"] is None else own["port"], gateway, say) as server:
-        server.start(*line_up(entries, flags, store, say, gateway.activity.say))
-        _announce(server, own["as_json"])
-        server.run()
+        offers, memory = line_up(entries, flags, store, say, gateway.activity.say)
+        with recorded(server.address, [offer.loader for offer in offers], say):
+            server.start(offers, memory)
+            _announce(server, own["as_json"])
+            server.run()
 
 
 serve.params += shared_options()

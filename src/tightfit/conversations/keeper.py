@@ -10,7 +10,7 @@ from typing import Any
 from tightfit.conversations.conversation import Saved
 from tightfit.conversations.costs import Speeds
 from tightfit.conversations.pace import Pace
-from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt, opening_length
+from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt, document_length, opening_length
 from tightfit.conversations.reading import Stop
 from tightfit.conversations.saver import Saver
 from tightfit.conversations.slots import Slot
@@ -94,12 +94,15 @@ class Keeper:
             self.saver.give_up("This engine does not reuse this model's saved states")
 
     async def _opening(self, slot: Slot, prompt: Prompt) -> tuple[Stop, ...]:
-        """A model that cannot rewind needs a state that ends where a shared system prompt does."""
+        """A model that cannot rewind needs a state that ends where a shared opening does."""
         held = slot.reusable(prompt.tokens)
         if len(prompt.tokens or ()) - held < _LONG_OPENING or (held and slot.belongs_to(prompt)):
             return ()
-        length = await opening_length(self._transfer.engine, prompt)
-        return (Stop(length, shared=True),) if length - held >= _LONG_OPENING else ()
+        stops: tuple[Stop, ...] = ()
+        for title, measure in ("System prompt", opening_length), ("Document", document_length):
+            if (length := await measure(self._transfer.engine, prompt)) - held >= _LONG_OPENING:
+                stops, held = (*stops, Stop(length, title)), length
+        return stops
 
     def _change(self, held: int, unchanged: int) -> tuple[Stop, ...]:
         """An agent that clears one old result will clear the next, which comes a little later."""

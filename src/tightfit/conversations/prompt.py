@@ -12,6 +12,8 @@ from tightfit.engine.client import EngineClient, EngineRefusal
 from tightfit.templates.content import text_part, with_parts
 
 FEWEST_TOKENS = 64  # fewer are computed about as fast as a state is written and read
+# A request's field: the characters at the end of its last message that follow a document.
+QUESTION_LENGTH = "question_length"
 _TITLE_CHARACTERS = 100
 _WORTH_COUNTING = 1024  # characters
 
@@ -26,6 +28,7 @@ class Prompt:
     lineage: Lineage = field(default_factory=Lineage)
     tools: list[Any] | None = None  # those that the model may call
     is_short: bool = False
+    question_length: int = 0
 
 
 async def chat_prompt(engine: EngineClient, request: dict[str, Any], always: bool) -> Prompt:
@@ -79,6 +82,16 @@ async def opening_length(engine: EngineClient, prompt: Prompt) -> int:
     first = next((i for i, each in enumerate(messages) if each.get("role") == "user"), 0)
     other = [*messages[:first], {"role": "user", "content": "\ue000"}]
     tokens = await chat_tokens(engine, prompt.chat | {"messages": other})
+    return common_prefix(prompt.tokens, tokens) if tokens else 0
+
+
+async def document_length(engine: EngineClient, prompt: Prompt) -> int:
+    """Count the tokens before the question, which other questions on the document will share."""
+    if not (prompt.question_length and prompt.chat and prompt.tokens) or prompt.has_media:
+        return 0
+    *earlier, last = prompt.chat["messages"]
+    other = last | {"content": _text(last)[: -prompt.question_length] + "\ue000"}
+    tokens = await chat_tokens(engine, prompt.chat | {"messages": [*earlier, other]})
     return common_prefix(prompt.tokens, tokens) if tokens else 0
 
 

@@ -19,7 +19,7 @@ class Stop(NamedTuple):
     """A place in a prompt at which the engine is to make a checkpoint."""
 
     position: int
-    shared: bool = False  # whether it also gets a state of its own
+    title: str = ""  # of a state of its own, if other conversations are to start from it
 
 
 class Reading:
@@ -62,9 +62,9 @@ class Reading:
         request = {"prompt": tokens.tolist(), "n_predict": 0, "stream": True}
         *_, last = [chunk async for chunk in self._call("/completion", request, len(tokens))]
         self._note_call(last["timings"].get("cache_n", 0), last["timings"]["prompt_ms"] / 1000)
-        read = Prompt("System prompt", tokens) if stop.shared else self._prompt
+        read = Prompt(stop.title, tokens) if stop.title else self._prompt
         self._slot.held = Unsaved(read, None, len(tokens), 0)
-        if stop.shared:
+        if stop.title:
             await self._saver.save(self._slot, shared=True)
 
     async def _call(self, route: str, request: Json, length: int) -> AsyncGenerator[Any]:

@@ -41,6 +41,16 @@ class Store:
         self._threads = threading.Lock()
         self._processes = FileLock(self.folder / "index.lock", mode=0o600)
 
+    @property
+    def chat_folder(self) -> Path:
+        """The folder in which `run` keeps the text of its chats."""
+        return self.folder / "chats"
+
+    def keep_present_size(self) -> None:
+        """Raise the quota to what the folder holds, which a server may have been allowed."""
+        with suppress(OSError):
+            self.quota = max(self.quota, self.totals()[1])
+
     def ready_folder(self) -> Path:
         """An engine refuses to start with one that is missing."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -151,6 +161,7 @@ class Store:
             reconcile(self.folder, index)
 
         self._indexed(remove_all)
+        file_ops.discard_folder(self.chat_folder)
 
     def _indexed(self, action: Callable[[Index], T]) -> T:
         path = self.ready_folder() / "index.sqlite"

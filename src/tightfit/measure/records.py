@@ -11,6 +11,7 @@ from tightfit.errors import BadInput
 from tightfit.home import home
 from tightfit.measure.result import Result
 from tightfit.stored import read_json, write_json
+from tightfit.text import read_text
 
 FORMAT = 1
 
@@ -37,7 +38,8 @@ class Run:
 
 
 def read_run(path: Path) -> Run:
-    return read_json(path, Run, FORMAT, "results of `tightfit bench`")
+    """Read a run as a user's text, since a shell may have redirected it to the file."""
+    return read_json(path, Run, FORMAT, "results of `tightfit bench`", read_text)
 
 
 def stored_runs() -> list[Path]:

@@ -72,6 +72,7 @@ async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Fitted
     if engine.has("/tokenize"):
         prompt = await chat_prompt(engine, fitted.request, always=settings.kv_unified)
         tools, prompt = await runner.slots.earlier_tools(prompt)
+        prompt = replace(prompt, question_length=call.question_length)
         request, length = request | tools, len(prompt.tokens or ())
     else:
         prompt, length = Prompt(), await rough_length(engine, fitted.request)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tightfit.engine.client import EngineLost, EngineRefusal
 
+RESTARTING = "\nIt is being restarted. Send the request again."
 _QUOTATION = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 
 
@@ -41,7 +42,7 @@ def refusal_for(error: Exception) -> Refusal:
         case EngineLost(failure=None):
             return Refusal(502, f"{error} Try again.")
         case EngineLost():
-            return Refusal(502, f"{error}\nIt is being restarted. Send the request again.")
+            return Refusal(502, f"{error}{RESTARTING}")
     return Refusal(500, f"{describe_bug(error)} Please report this.")
 
 

@@ -36,6 +36,8 @@ def print_answer(chat: Chat, prompt: str) -> None:
             f"{timings['prompt_n']:,} prompt tokens at {timings['prompt_per_second']:,.1f}/s, "
             f"{timings['predicted_n']:,} generated at {timings['predicted_per_second']:,.1f}/s"
         )
+        if reused := timings.get("cache_n"):
+            speeds += f", {reused:,} reused"
         click.secho(speeds, err=True, dim=True)
 
 

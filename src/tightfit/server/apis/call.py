@@ -20,6 +20,7 @@ _INT32 = 2**31 - 1
 
 class Call(ABC):
     is_chat = False
+    question_length = 0  # characters at the prompt's end that follow a document
     keep_alive: float | None = None  # seconds for which the client wants the model kept
 
     def __init__(self, path: str, request: Json, streams: bool) -> None:

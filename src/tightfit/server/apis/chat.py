@@ -1,12 +1,18 @@
 """OpenAI's chat completions."""
 
+from tightfit.conversations.prompt import QUESTION_LENGTH
 from tightfit.server.apis.call import DONE, Json, encode, event
 from tightfit.server.apis.transcript import Choice, Part, TranscribedCall
+from tightfit.server.refusal import Refusal
+from tightfit.templates.content import without
 
 
 class ChatCall(TranscribedCall):
     def __init__(self, route: str, body: Json) -> None:
-        super().__init__(body)
+        super().__init__(without(body, QUESTION_LENGTH))
+        self.question_length = body.get(QUESTION_LENGTH, 0)
+        if type(self.question_length) is not int or self.question_length < 0:
+            raise Refusal(400, f"`{QUESTION_LENGTH}` must be a number of characters.")
         self._wants_timings = body.get("timings_per_token") is True
 
     def finish(self) -> bytes:

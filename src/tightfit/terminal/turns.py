@@ -1,0 +1,93 @@
+"""A chat's turns and commands, from a person at a terminal or from the lines of a script."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from tightfit.errors import BadInput, TightfitError
+from tightfit.terminal.attachments import Attachments
+from tightfit.terminal.chat import Chat
+from tightfit.terminal.piped import NAME, Pipe
+from tightfit.text import decode
+
+GREETING = "Type /help for the commands, and /bye to leave."
+_HELP = '''\
+/bye, /exit     Leave. Ctrl-D does the same.
+/clear          Forget the conversation, and keep the system prompt.
+/system TEXT    Set the system prompt.
+/file PATH      Add a text file to the next message.
+/image PATH     Add an image to the next message.
+/help           Show this.
+Enter sends, and Ctrl-C stops an answer. A paste stays one message. For a new line, press
+Alt+Enter, end the line with \\, or put the message between two """.'''
+_LEAVING = ("/bye", "/exit", "/quit")
+COMMAND = re.compile(r"(/[a-z?]+)(?: +(.*))?", re.S)
+
+
+def with_piped_text(
+    prompt: str | None, attachments: Attachments, pipe: Pipe, say: Callable[[str], None]
+) -> tuple[str | None, Iterable[str] | None]:
+    """Return the one prompt, or else a script's turns. With neither, a person chats."""
+    if pipe.is_keyboard:
+        return prompt, None
+    piped = pipe.read_if_meant() if prompt or attachments else pipe.read()
+    if prompt:
+        if piped.strip():
+            attachments.add_text(NAME, piped)
+        return prompt, None
+    if any(line.strip() in ("/clear", *_LEAVING) for line in piped.split("\n")):
+        say("Standard input has commands of the chat, so each line is a turn. `-` makes it one.")
+        return None, piped.split("\n")
+    if piped.strip() or attachments:
+        return piped.strip("\n"), None
+    say("There is no prompt, and no text on standard input.")
+    return None, ()
+
+
+def lines_of_standard_input() -> Iterator[str]:
+    for line in sys.stdin.buffer if sys.stdin else ():
+        yield decode(line, NAME)
+
+
+def converse(
+    chat: Chat,
+    turns: Iterable[str],
+    show: Callable[[Chat, str], None],
+    say: Callable[[str], None],
+    forgiving: bool,
+) -> None:
+    """Answer each turn. With `forgiving`, as for a person, a failure does not end the chat."""
+    for turn in turns:
+        if turn.strip() in _LEAVING:
+            break
+        try:
+            if turn.strip() and not _obey(chat, turn.strip(), say, forgiving):
+                show(chat, turn.rstrip() if "\n" in turn.strip() else turn.strip())
+        except (KeyboardInterrupt, TightfitError) as stop:
+            if not forgiving:
+                raise
+            say(str(stop))
+    if chat.attachments:
+        say("The files that you added were not sent, since no message followed them.")
+
+
+def _obey(chat: Chat, turn: str, say: Callable[[str], None], minds_typos: bool) -> bool:
+    """Carry out a command. Return False if the turn is none."""
+    command = COMMAND.fullmatch(turn)
+    match command.groups("") if command else None:
+        case ("/help" | "/?", ""):
+            say(_HELP)
+        case ("/clear", ""):
+            chat.clear()
+        case ("/system", text) if text:
+            chat.history.system = text
+        case ("/file", path) if path:
+            chat.attachments.add_file(path.strip("'\""))  # as a terminal quotes a dropped file
+        case ("/image", path) if path:
+            chat.require_vision()
+            chat.attachments.add_image(path.strip("'\""))
+        case (word, "") if minds_typos:
+            raise BadInput(f"{word} is not a whole command. /help lists them.")
+        case _:
+            return False
+    return True
