@@ -149,6 +149,15 @@ def test_run_answers_on_a_real_model(windows, smollm):
     assert "Paris" in json.loads(done.stdout)["content"]
 
 
+def test_run_reads_a_pipe_and_finds_a_server(windows, dense, fresh_home):
+    with windows.serving(dense, *SMALL) as server:
+        process = windows.start(windows.tightfit, "run", dense, "Who?", "-n", "1")
+        read_until(process.stderr, "Waiting for text")
+        process.stdin.buffer.write("暗号是鹈鹕。\r\n".encode("gbk"))
+        assert "Using the server" in finished(process, "", 0).stderr
+        assert server.status()["requests"][0]["title"] == "暗号是鹈鹕。 Who?"
+
+
 def test_doctor_finds_a_working_engine(windows):
     report = json.loads(windows.run(windows.tightfit, "doctor", "--json").stdout)
     assert report["machine"]["os"] == "windows"

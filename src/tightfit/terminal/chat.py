@@ -95,7 +95,7 @@ class Chat:
         self.timings, self.finish_reason, answered = {}, None, [*asked, answer]
         try:
             for event in self._events(request | self.connection.fields):
-                self.timings = event.get("timings", self.timings)
+                self.timings = event.get("timings") or self.timings
                 for choice in event.get("choices", ()):
                     self.finish_reason = choice.get("finish_reason")
                     for part in ("reasoning_content", "content"):

@@ -137,12 +137,13 @@ def _status_of(connection: Connection, say: Say) -> Json:
                 if response.status_code == 401:
                     raise _Unsuitable("it needs its key, in --api-key or TIGHTFIT_API_KEY")
                 if (status := response.raise_for_status().json())["state"] != "loading":
-                    return next(m for m in status["models"] if m["name"] == connection.model)
+                    models: dict[str, Json] = {each["name"]: each for each in status["models"]}
+                    return models[connection.model]
                 if not has_waited:
                     say(f"Waiting for the server at {connection.url} to load its model.")
                 has_waited = True
                 time.sleep(_POLL_SECONDS)
-    except (httpx2.HTTPError, ValueError, KeyError, StopIteration):
+    except (httpx2.HTTPError, ValueError, KeyError, TypeError):
         raise _Unsuitable("it does not answer as it should") from None
 
 
