@@ -31,6 +31,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs under Wine
 SMALL = (*FROM_DISK, "--threads", "1", "--threads-batch", "1")
 GREEDY = ("-n", "12", "--temp", "0", "--json")
 PROMPT = list(range(300, 340))
+# A pipe of Windows's own, which stays silent until `run` says that it is waiting.
+SLOW_PIPE = """
+import subprocess, sys
+run = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+assert b"Waiting for text" in run.stderr.readline()
+print(run.communicate("暗号是鹈鹕。".encode("gbk"))[1])
+"""
 PROGRAMS = {
     "crashing": "int main() { *(volatile int *)0 = 0; }",
     "blocked": "int main() { return 0xC0E90002; }",
@@ -149,12 +156,10 @@ def test_run_answers_on_a_real_model(windows, smollm):
     assert "Paris" in json.loads(done.stdout)["content"]
 
 
-def test_run_reads_a_pipe_and_finds_a_server(windows, dense, fresh_home):
+def test_run_waits_for_a_pipe_and_finds_a_server(windows, dense, fresh_home):
+    command = (windows.tightfit, "run", dense, "Who?", "-n", "1")
     with windows.serving(dense, *SMALL) as server:
-        process = windows.start(windows.tightfit, "run", dense, "Who?", "-n", "1")
-        read_until(process.stderr, "Waiting for text")
-        process.stdin.buffer.write("暗号是鹈鹕。\r\n".encode("gbk"))
-        assert "Using the server" in finished(process, "", 0).stderr
+        assert "Using the server" in windows.run(windows.python, "-c", SLOW_PIPE, *command).stdout
         assert server.status()["requests"][0]["title"] == "暗号是鹈鹕。 Who?"
 
 
