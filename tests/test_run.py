@@ -185,15 +185,16 @@ def test_an_image_and_a_system_prompt_reach_the_model(server, dense, tmp_path):
     assert min(with_image, with_system - len("Be brief.")) > plain
 
 
-def test_a_key_is_asked_for_and_a_killed_server_is_forgotten(dense, fresh_home):
-    with serving(dense, "--api-key", "sesame", "-t", "1") as server:
+def test_a_key_is_asked_for_and_a_killed_server_is_forgotten(tiny, fresh_home):
+    with serving(tiny, "--api-key", "sesame", "-t", "1", "--reasoning", "off") as server:
         (record,) = fresh_home.glob("servers/*.json")
         assert b"sesame" not in record.read_bytes()
-        assert "Using the server" in run(dense, "Hi", "--api-key", "sesame")[1]
-        assert "it needs its key, in --api-key or TIGHTFIT_API_KEY" in run(dense, "Hi")[1]
+        (answer,), said = run(tiny, "Hi", "--api-key", "sesame", "--reasoning", "on")
+        assert ("Using the server" in said, bool(answer["reasoning_content"])) == (True, True)
+        assert "it needs its key, in --api-key or TIGHTFIT_API_KEY" in run(tiny, "Hi")[1]
         server.http.headers["x-api-key"] = "sesame"
         kill_everything(server)
-    assert "the server" not in run(dense, "Hi")[1]
+    assert "the server" not in run(tiny, "Hi")[1]
     assert not list(fresh_home.glob("servers/*"))
 
 

@@ -85,6 +85,7 @@ class Knob:
     engines: tuple[str, ...] = ("llama.cpp",)  # the families that take it
     passed: Passed = Passed.IF_CHANGED
     embedded: Param | None = None  # None if the embedded engine cannot take it
+    is_request_field: bool = False  # a request sets it for itself, under the setting's name
     gpu_only: bool = False  # it means nothing where no GPU is used
     affects: Affects = Affects.NOTHING
     group: Group | None = None

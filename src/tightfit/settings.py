@@ -54,7 +54,8 @@ def _rope(flags: str, help: str, parse: Any, embedded: Param, **facts: Any) -> A
 def _sampler(
     flags: str, help: str, parse: Any, param: str, bit: int | None = None, **facts: Any
 ) -> Any:
-    return _knob(None, flags, help, parse, embedded=Param(f"sampling.{param}", bit=bit), **facts)
+    usual = {"embedded": Param(f"sampling.{param}", bit=bit), "is_request_field": True}
+    return _knob(None, flags, help, parse, **usual | facts)
 
 
 def _request_default(flags: str, help: str, parse: Any = None, **facts: Any) -> Any:
@@ -510,6 +511,7 @@ class Settings:
         "Words that end the thinking when its budget is spent.",
         parsers.text_of,
         "reasoning_budget_message",
+        is_request_field=False,
         metavar="TEXT",
     )
     template_text: str | None = _knob(
@@ -545,6 +547,7 @@ class Settings:
         engines=_BOTH,
         unusable=("-2",),
         embedded=Param("n_predict"),
+        is_request_field=True,
     )
     seed: int | None = _sampler(
         "-s --seed",
@@ -592,6 +595,7 @@ class Settings:
         "samplers",
         0,
         metavar="LIST",
+        is_request_field=False,
     )
     top_n_sigma: float | None = _request_default(
         "--top-nsigma --top-n-sigma", "Top-n-sigma sampling.", parsers.real()

@@ -13,23 +13,23 @@ import msgspec
 
 from tightfit.engine.api import Json
 from tightfit.errors import BadInput
+from tightfit.knob import Passed
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import SharedMemory
+from tightfit.runtime.thinking import thinking_budget
 from tightfit.server.access import Access
 from tightfit.server.activity import Activity
+from tightfit.server.apis.thinking import BUDGET
+from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.server.gateway import Gateway
 from tightfit.server.record import ServedModel, flags_of, running_servers
 from tightfit.server.refusal import Refusal
 from tightfit.server.runner import Offer
 from tightfit.server.serve import listening
-from tightfit.settings import Goal
+from tightfit.settings import KNOBS, Settings
 
 Say = Callable[[str], None]
 _STATUS_SECONDS, _POLL_SECONDS = 30, 0.25
-_SAMPLERS = (
-    *("max_tokens", "seed", "temperature", "top_k", "top_p", "min_p", "typical_p"),
-    *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"),
-)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def find_server(
             except _Unsuitable as reason:
                 say(f"Not using the server at {record.url}, which has this model: {reason}.")
                 continue
-            kept = served.flags.keys() - _per_request(loader.goal).keys()
+            kept = served.flags.keys() - _per_request(loader).keys()
             flags = " ".join(flag for name, flag in served.flags.items() if name in kept)
             say(f"Using the server at {record.url}{flags and ', which runs with '}{flags}.")
             return connection
@@ -114,7 +114,7 @@ class _OwnActivity(Activity):
 def _connect(
     url: str, served: ServedModel, loader: Loader, keys: Sequence[str], say: Say
 ) -> Connection:
-    fields = _per_request(loader.goal)
+    fields = _request_fields(_per_request(loader))
     connection = Connection(url, next(iter(keys), None), served.name, False, fields=fields)
     status = _status_of(connection, say)
     settings = status["plan"]["settings"] if status["plan"] else {}
@@ -163,12 +163,29 @@ def _differing(loader: Loader, theirs: Mapping[str, str], settings: Json) -> lis
     ):
         if tokens and tokens <= settings["context"]:
             met.add(name)
-    met |= _per_request(goal).keys()
+    met |= _per_request(loader).keys()
     return [flag for name, flag in asked.items() if name not in met and theirs.get(name) != flag]
 
 
-def _per_request(goal: Goal) -> dict[str, Any]:
-    return {name: value for name, value in goal.pinned.items() if name in _SAMPLERS}
+def _per_request(loader: Loader) -> dict[str, Any]:
+    """Return the settings that a request can carry. None can undo a server's own with `auto`."""
+    return {
+        name: value
+        for name, value in loader.goal.pinned.items()
+        if (knob := KNOBS.get(name))
+        and (knob.is_request_field or knob.passed is Passed.BY_REQUEST)
+        and loader.model.family in knob.engines
+        and value != "auto"
+    }
+
+
+def _request_fields(asked: dict[str, Any]) -> Json:
+    settings = Settings(**asked)
+    fields = {name: value for name, value in asked.items() if KNOBS[name].is_request_field}
+    if budget := settings.reasoning_budget:
+        limit = settings.max_tokens
+        fields[BUDGET] = min(budget, thinking_budget(limit)) if limit else budget
+    return with_samplers(with_thinking({}, settings), settings) | fields
 
 
 def _is_same_file(one: Path, other: Path) -> bool:
