@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from support.command import TIGHTFIT
+from support.command import TIGHTFIT, serving
 from support.hub import checkpoint, fake_converter, gguf_bytes, running_hub, split_gguf
 from support.other_tools import new_user, write
 from tightfit import file_ops
@@ -234,6 +234,16 @@ def test_a_model_in_use_stays():
             removed("q8_0")
         assert removed("q4_0") == {"org/repo:Q4_0": len(SMALL)}
     assert locate("org/repo:Q8_0") == model
+
+
+def test_a_model_stays_while_a_server_offers_it(hub, dense, embedder):
+    hub.repos["org/chat"] = {"chat.gguf": dense.read_bytes()}
+    hub.repos["org/vectors"] = {"vectors.gguf": embedder.read_bytes()}
+    with serving("org/chat", "org/vectors", "-t", 1, "--context", 512) as server:
+        for name in ("chat", "vectors"):
+            with pytest.raises(TightfitError, match=f"in use by the server at {server.url}"):
+                removed(name)
+    assert len(removed("chat", "vectors")) == 2
 
 
 def test_a_model_stays_whole_if_one_of_its_files_cannot_go(monkeypatch):

@@ -327,7 +327,7 @@ def test_they_are_served_under_their_names_and_never_changed(user, hub, dense):
                 assert server.http.post("/v1/completions", json=request).json()["model"] == name
         for name, way in removals.items():
             with pytest.raises(BadInput, match=f"never changes.*{way}"):
-                to_remove([name], pytest.fail)
+                to_remove([name], {}, pytest.fail)
         assert (user.everything(), hub.requests) == (before, [])
     finally:
         for path in paths:

@@ -1,10 +1,10 @@
 """Decide which models `tightfit models remove` means. Only tightfit's own can be among them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tightfit.errors import BadInput
+from tightfit.errors import BadInput, TightfitError
 from tightfit.model.local import LocalModel, Say, named, only_one
 from tightfit.model.locate import local_models
 from tightfit.model.other_tools.foreign import ForeignModel
@@ -13,8 +13,11 @@ from tightfit.model.spec import existing_path, hub_spec
 from tightfit.model.store import Shelf
 
 
-def to_remove(names: Sequence[str], say: Say) -> list[OwnModel]:
-    """Return the models, or refuse all if one name is unknown, ambiguous or another tool's."""
+def to_remove(names: Sequence[str], served: Mapping[str, str], say: Say) -> list[OwnModel]:
+    """Return the models, or refuse all if one name is unknown, ambiguous or another tool's.
+
+    `served` has a server's address for each file that it offers. It may hold none of them open.
+    """
     models = local_models(say)
     chosen: list[OwnModel] = []
     for name in names:
@@ -29,6 +32,11 @@ def to_remove(names: Sequence[str], say: Say) -> list[OwnModel]:
                 f"To remove it, {model.removal}."
             )
         assert isinstance(model, OwnModel)
+        if model.shards and (server := served.get(os.path.realpath(model.shards[0]))):
+            raise TightfitError(
+                f"{model.name} is in use by the server at {server}, so nothing was removed. "
+                "Stop that server first."
+            )
         if all(model.files != each.files for each in chosen):
             chosen.append(model)
     return chosen

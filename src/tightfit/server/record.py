@@ -1,4 +1,4 @@
-"""The record that a running server keeps in tightfit's home, by which `run` finds it."""
+"""The record that a running server keeps in tightfit's home, by which commands find it."""
 
 import secrets
 import socket
@@ -26,6 +26,7 @@ class ServedModel:
     name: str
     path: str
     flags: dict[str, str]  # as `flags_of` gives them
+    role: str = "chat"
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,8 @@ def recorded(address: str, loaders: Iterable[Loader], say: Callable[[str], None]
     """Keep a record of this server, and hold a lock that ends with the process however it ends."""
     url = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     models = [
-        ServedModel(each.name, str(each.model.path.resolve()), flags_of(each))
+        ServedModel(each.name, str(each.model.path.resolve()), flags_of(each), each.role)
         for each in loaders
-        if each.role == "chat"
     ]
     record = ServerRecord(url, socket.gethostname(), models)
     path = _folder() / f"{secrets.token_hex(6)}.json"

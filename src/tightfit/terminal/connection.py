@@ -64,7 +64,7 @@ def find_server(
     """Return a connection to a server that runs the model as was asked. `say` is told of others."""
     for record in running_servers(say):
         for served in record.models:
-            if not _is_same_file(Path(served.path), loader.model.path):
+            if served.role != "chat" or not _is_same_file(Path(served.path), loader.model.path):
                 continue
             try:
                 connection = _connect(record.url, served, loader, keys, say)
