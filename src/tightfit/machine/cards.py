@@ -1,7 +1,7 @@
 """What a card gets done for each byte per second of its memory's rated bandwidth.
 
 Within one generation, makers scale the cores with the memory, so that two ratios describe all of
-its cards. docs/estimates.md has the measurements that they come from.
+its cards. docs/internals.md has the measurements that they come from.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""How fast each part of a machine works. docs/estimates.md gives each constant's source."""
+"""How fast each part of a machine works. docs/internals.md gives each constant's source."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
 """Estimate how long tokens take, from the bytes that they move and their arithmetic.
 
-docs/estimates.md explains the method and gives each constant's source.
+docs/estimates.md explains the method, and docs/internals.md gives each constant's source.
 """
 
 from collections import Counter
