@@ -102,7 +102,7 @@ def squeezed(command: list[str], gib: float | None, model: Path) -> list[str]:
 def started(
     command: list[str], model: Path, gib: float | None = None, environment: Mapping[str, str] = {}
 ) -> Iterator[Server]:
-    """tightfit starts with an empty home, and so no saved hot set, unless `environment` has one."""
+    """tightfit starts with an empty home, unless `environment` names another."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"

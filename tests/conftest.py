@@ -35,7 +35,7 @@ def private_home(tmp_path_factory):
 
 @pytest.fixture
 def fresh_home(monkeypatch, tmp_path):
-    """Without the measurements and hot sets of earlier tests."""
+    """Without the measurements of earlier tests."""
     monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
 

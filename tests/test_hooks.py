@@ -122,7 +122,7 @@ def test_no_hook_throws_into_the_engine(thrown):
 def test_an_old_failure_does_not_explain_a_new_one(thrown):
     job, _ = thrown
     with Engine() as engine:
-        engine.take_job(job, None)
+        engine.take_job(job)
         assert job.pager.last_failure in engine.explain("Compute error.", job.failures - 1)
         assert engine.explain("Compute error.", job.failures) == "Compute error."
 

@@ -77,7 +77,7 @@ def on_two_cards(settings):
 def to_the_library(model, plan):
     jobs = []
     if plan.settings.needs_library:
-        engine = SimpleNamespace(take_job=lambda job, _: jobs.append(job), stopped=True)
+        engine = SimpleNamespace(take_job=jobs.append, stopped=True)
         _hand_over_job(engine, model, plan)
     written = [Path(job.environment["TIGHTFIT_NATIVE_JOB"]).read_bytes() for job in jobs]
     for job in jobs:

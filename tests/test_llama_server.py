@@ -43,7 +43,7 @@ def test_the_plan_is_what_the_engine_allocates(llama_server, name, pinned, reque
     plan = found.plan(goal)
     with Engine() as engine:  # stopped before its first token, which takes this device seconds
         command = found.driver.command(Launch(model, plan, name, engine.port, engine.key))
-        engine.take_job(job := Job(level=chosen_level() if plan.settings.kernels else None), None)
+        engine.take_job(job := Job(level=chosen_level() if plan.settings.kernels else None))
         command = replace(command, environment={**command.environment, **job.environment})
         engine.start(command, until=lambda: "graph splits" in "".join(engine.log))
     log, tiers = "\n".join(engine.log), plan.tiers

@@ -9,11 +9,14 @@ import sys
 import pytest
 
 from support import models
-from support.command import eventually, serving, tightfit
+from support.command import serving, tightfit
 from support.kernels import check_arithmetic, either_arithmetic
+from tightfit.machine.machine import Disk
 from tightfit.model.model import holds_experts, load_model
 from tightfit.native.job import Job
 from tightfit.native.weights import Division, Extent, PagedLayer
+from tightfit.plan.expert_cache import readers_for
+from tightfit.stash import Stash
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -130,19 +133,29 @@ def test_a_prompt_streams_and_leaves_the_hot_set(granite):
         assert answer() - warm < (cold - warm) / 3
 
 
-def test_the_hot_set_is_loaded_at_the_next_start(merged):
-    def first_answer():
-        answer = outcome(server.complete(prompt(3), n_probs=3))
-        return answer, server.status()["pager"]["misses"]
-
-    with serving(merged, "--expert-cache", "100M") as server:
-        expected, misses = first_answer()
+def test_a_hot_set_that_an_earlier_release_saved_is_left_alone(tiny):
+    earlier = Stash("hot-sets", load_model(tiny).identity, 1)
+    earlier.write({"uses": {"0": [5, 3, 0, 1]}})
+    saved = earlier.read()
+    with serving(tiny, "--expert-cache", "1M") as server:
+        server.complete(prompt(3), n_predict=2).raise_for_status()
         counters = server.status()["pager"]
-    assert misses > 50 and counters["bytes_preloaded"] == 0
-    with serving(merged, "--expert-cache", "100M") as server:
-        eventually(lambda: server.status()["pager"]["bytes_read"] == counters["bytes_read"])
-        before = server.status()["pager"]["misses"]
-        assert first_answer() == (expected, before)
+    assert counters["bytes_read"] > 0 and counters["bytes_preloaded"] == 0
+    assert saved and earlier.read() == saved
+
+
+@pytest.mark.parametrize(
+    ("disk", "readers"),
+    [
+        (Disk("ext4", 150e6), 2),
+        (Disk("ntfs", 520e6), 4),
+        (Disk("ext4", 3e9), 8),
+        (Disk(), 8),
+        (Disk("9p", 150e6), 8),
+    ],
+)
+def test_the_readers_suit_the_disk(disk, readers):
+    assert readers_for(disk) == readers
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be truncated there")

@@ -77,7 +77,7 @@ def test_a_gpu_gets_a_prompts_experts_from_the_pager_alone(uploading_server, tmp
 
 
 def test_a_batch_of_2048_reads_at_most_a_third_as_much_for_each_token_as_one_of_512(
-    uploading_server, narrow, monkeypatch, tmp_path
+    uploading_server, narrow
 ):
     def likeliest(server):
         (place,) = answer(server, tokens, 1)[1]
@@ -87,7 +87,6 @@ def test_a_batch_of_2048_reads_at_most_a_third_as_much_for_each_token_as_one_of_
     with serving(narrow, "--context", "3k", "--vram", "0") as on_the_cpu:
         expected = likeliest(on_the_cpu)
     for batch in (512, 2048):
-        monkeypatch.setenv("TIGHTFIT_HOME", str(tmp_path / str(batch)))  # without a hot set
         with serving(*uploading(narrow, uploading_server, batch), *PAGED) as paged:
             before = paged.status()["pager"]["bytes_read"]
             assert likeliest(paged) == pytest.approx(expected, abs=0.1)

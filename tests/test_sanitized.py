@@ -80,7 +80,6 @@ def answer(server, tokens=3):
 @needs_kernels
 def test_resident_and_paged_at_every_level(sanitized, tiny_mtp, monkeypatch):
     drafts = ("--spec-type", "draft-mtp", "-ctk", "q8_0", "-ctv", "q4_0", "-t", "3")
-    # From the second on, each start loads the hot set that the one before it saved.
     for level, flags in [*((level, PAGED) for level in cpu_levels()), ("", SMALL)]:
         monkeypatch.setenv(LEVEL_VARIABLE, level)
         with sanitized(tiny_mtp, *flags, *drafts) as server:

@@ -233,9 +233,7 @@ def test_the_pager_and_the_operators_work_in_llama_server(windows, server_exe, m
     with windows.serving(*flags, "--expert-cache", "1M") as paged:
         assert answer(paged) == expected
         assert paged.status()["pager"]["evictions"] > 50
-        assert not list(home.glob("hot-sets/*.json"))
         end_during_an_answer(paged, "close", home)
-    assert list(home.glob("hot-sets/*.json"))
 
 
 def test_run_offers_the_engine_that_a_model_needs(windows, publisher, server_exe, merged, home):
@@ -257,12 +255,12 @@ def test_run_offers_the_engine_that_a_model_needs(windows, publisher, server_exe
             eventually(lambda: b"Downloaditnow?[Y/n]" in screen(), 120)
             os.write(ours, b"y\r")
             eventually(lambda: screen() and process.poll() is not None, 180)
+            assert b"pageron" in screen() and b"pageroff" not in screen()
         finally:
             process.kill()
             os.close(ours)
             print(shown.decode(errors="replace"))
     assert process.returncode == 0
-    assert list(home.glob("hot-sets/*.json")), "the pager did not run"
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_nothing_that_was_written_is_lost_to_a_virus_scanner(scanner, monkeypatc
         publisher.nightly("b1")
         install(choose_build("windows", [], processor="AMD64"))
     assert [each.name for each in installed()] == ["cpu"]
-    (stash := Stash("hot-sets", "model", 1)).write({"uses": 3})
+    (stash := Stash("measurements", "model", 1)).write({"uses": 3})
     assert stash.read()["uses"] == 3
     write_json(tmp_path / "run.json", {})
     assert (tmp_path / "run.json").exists()

@@ -313,34 +313,28 @@ TEST(a_stream_that_ends_drops_the_reads_that_have_not_begun) {
     f.use_all();
 }
 
-TEST(preloading_takes_only_free_slots) {
-    Fixture f(2 * kSmallSlot);
-    f.use(0);
-    f.cache->preload(1);
-    f.cache->preload(2);
-    CHECK(f.cache->cached(0) && !f.cache->cached(2));
-    f.await_read(1);
-    f.use(1);
-    CHECK(f.counters.hits == 1 && f.counters.bytes_preloaded == kSmall);
-}
-
-TEST(a_needed_read_does_not_queue_behind_the_preloading) {
-    Fixture f(kExperts * kSmallSlot);
-    fault = Fault::stuck;
-    for (uint32_t matrix = 0; matrix < kExperts; ++matrix) f.cache->preload(matrix);
-    while (reads_under_way < 2) pause_briefly();
-    CHECK(f.cache->pin(kExperts - 1));
-    while (reads_under_way < 3) pause_briefly();  // only a reader that was kept free can start it
-    CHECK(reads_begun == 3);
-    fault = Fault::none;
-    CHECK(f.is_right(kExperts - 1, f.cache->wait(kExperts - 1)));
+TEST(a_needed_read_goes_before_those_that_were_guessed) {
+    std::atomic<bool> held{true};
+    std::string order;
+    const auto read_named = [&](char name) {
+        return std::make_shared<Read>([&, name] {
+            while (held) pause_briefly();
+            order += name;
+        });
+    };
+    Readers readers(1);
+    const std::shared_ptr<Read> guessed = read_named('c');
+    readers.submit(read_named('a'), Readers::kNeeded);
+    readers.submit(guessed, Readers::kSoon);
+    readers.submit(read_named('b'), Readers::kNeeded);
+    held = false;
+    CHECK(guessed->wait().empty() && order == "abc");
 }
 
 TEST(a_guess_that_failed_is_read_again_when_needed) {
     Fixture f(2 * kSmallSlot);
     fault = Fault::io_error;
-    f.cache->preload(1);
-    CHECK(f.cache->stream(2));
+    CHECK(f.cache->stream(1) && f.cache->stream(2));
     f.await_read(1);
     f.await_read(2);
     CHECK(!f.error_reading(2).empty());
@@ -355,12 +349,11 @@ TEST(guesses_never_spoil_what_is_needed) {
         Fixture f(slots * (kSmallSlot + kLargeSlot), {kSmall, kSmall, kLarge});
         for (int step = 0; step < 3000; ++step) {
             const auto matrix = static_cast<uint32_t>(random() % (3 * kExperts));
-            const auto action = random() % 10;
+            const auto action = random() % 8;
             if (action < 3) f.use(matrix);
             if (action >= 3 && action < 6) f.cache->stream(matrix);
             if (action == 6) f.cache->end_stream();
             if (action == 7) f.cache->note_use(matrix, 2);
-            if (action > 7) f.cache->preload(matrix);
         }
     }
 }

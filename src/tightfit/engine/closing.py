@@ -1,28 +1,13 @@
 """Use the five seconds that Windows grants when the console closes or the user's session ends.
 
 Windows tells of both on a thread of its own, and ends the process once that thread returns. So the
-thread saves what is quick to save, interrupts the main thread as Ctrl-Break does, and waits.
+thread interrupts the main thread as Ctrl-Break does, and waits while that saves the conversations.
 """
 
 import _thread
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-_quick_saves: list[Callable[[], None]] = []
-
-
-@contextmanager
-def saved_first(save: Callable[[], None]) -> Iterator[None]:
-    """Have `save` called before anything else, since the time may not suffice for the rest."""
-    _quick_saves.append(save)
-    try:
-        yield
-    finally:
-        _quick_saves.remove(save)
-
 
 if sys.platform != "win32":
 
@@ -49,12 +34,8 @@ else:
 
     def _close() -> None:
         with _closing:  # held to the end, since a second interrupt would cut the saves off
-            try:
-                for save in [*_quick_saves]:
-                    save()
-            finally:
-                _thread.interrupt_main(signal.SIGBREAK)
-                threading.Event().wait()
+            _thread.interrupt_main(signal.SIGBREAK)
+            threading.Event().wait()
 
     def _console_event(event: int) -> bool:
         if event in (_CLOSE, _LOGOFF, _SHUTDOWN):

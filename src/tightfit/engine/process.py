@@ -13,7 +13,6 @@ from typing import IO, Self
 import httpx2
 
 from tightfit.engine.api import Api
-from tightfit.engine.closing import saved_first
 from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST
 from tightfit.engine.failures import EngineFailure
@@ -22,7 +21,6 @@ from tightfit.engine.lifeline import spawn_tied
 from tightfit.engine.log import Log
 from tightfit.engine.vitals import Vitals
 from tightfit.model.watch import FileWatch
-from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
 
 _POLL_SECONDS = 0.02
@@ -88,12 +86,9 @@ class Engine:
         """How often our library has failed one of the engine's calls."""
         return self.job.failures if self.job else 0
 
-    def take_job(self, job: Job, hot_set: HotSet | None) -> None:
+    def take_job(self, job: Job) -> None:
         self.job = job
         self._cleanup.callback(job.close)
-        if hot_set:
-            self._cleanup.enter_context(hot_set.kept_up_to_date(job))
-            self._cleanup.enter_context(saved_first(lambda: hot_set.save(job.read().layers)))
 
     def watch_files(self, paths: Iterable[Path]) -> None:
         self.files = FileWatch(paths)

@@ -17,7 +17,6 @@ class RawCounters(ctypes.Structure):
         ("evictions", ctypes.c_uint64),
         ("bytes_read", ctypes.c_uint64),
         ("bytes_streamed", ctypes.c_uint64),
-        ("bytes_preloaded", ctypes.c_uint64),
         ("bytes_uploaded", ctypes.c_uint64),
         ("buffered_reads", ctypes.c_uint64),
         ("dense_bytes", ctypes.c_uint64),
@@ -68,7 +67,7 @@ class Counters:
     evictions: int
     bytes_read: int
     bytes_streamed: int
-    bytes_preloaded: int
+    bytes_preloaded: int  # always 0, and kept for the clients that read it
     bytes_uploaded: int
     buffered_reads: int
     dense_bytes: int
@@ -92,7 +91,7 @@ class Counters:
             evictions=raw.evictions,
             bytes_read=raw.bytes_read,
             bytes_streamed=raw.bytes_streamed,
-            bytes_preloaded=raw.bytes_preloaded,
+            bytes_preloaded=0,
             bytes_uploaded=raw.bytes_uploaded,
             buffered_reads=raw.buffered_reads,
             dense_bytes=raw.dense_bytes,

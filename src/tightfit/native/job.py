@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
 
 from tightfit import file_ops
 from tightfit.native.counters import Counters, KernelCounters, LayerUses, RawCounters
@@ -18,19 +17,12 @@ from tightfit.native.weights import Division, Extent
 _NO_WEIGHTS = Division(())
 
 
-class HotExpert(NamedTuple):
-    layer: int  # an index into the division's layers
-    expert: int
-    per_million_tokens: int
-
-
 class Job:
     def __init__(
         self,
         weights: Division = _NO_WEIGHTS,
         pool_bytes: int = 0,
         readers: int = 0,
-        hot_set: Sequence[HotExpert] = (),
         level: str | None = None,
     ) -> None:
         """Without a pool nothing is paged, and without a level the engine's kernels compute."""
@@ -47,8 +39,7 @@ class Job:
             )
 
         head = LEVELS[level] if level else 0, pool_bytes, readers
-        fields = chain(head, _weights(weights), (len(hot_set),), *hot_set)
-        fields = chain(fields, _extents(weights.embeddings))
+        fields = chain(head, _weights(weights), _extents(weights.embeddings))
         descriptor, name = tempfile.mkstemp(prefix="tightfit-job-")
         self._path = Path(name)
         try:

@@ -16,7 +16,6 @@ from tightfit.errors import DoesNotFit, EngineError
 from tightfit.families import family_of
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
-from tightfit.native.hot_set import HotSet
 from tightfit.native.job import Job
 from tightfit.native.library import chosen_level
 from tightfit.native.weights import divide, preload
@@ -140,12 +139,10 @@ def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> Job:
     settings = plan.settings
     level = chosen_level() if settings.kernels else None
     if not settings.paged:
-        engine.take_job(job := Job(level=level), None)
+        engine.take_job(job := Job(level=level))
         return job
-    weights, hot_set = divide(model, settings, plan.machine.gpus), HotSet(model)
-    hottest = hot_set.hottest_first(weights.layers)
-    job = Job(weights, settings.expert_cache, settings.pager_readers, hottest, level)
-    engine.take_job(job, hot_set)
+    weights = divide(model, settings, plan.machine.gpus)
+    engine.take_job(job := Job(weights, settings.expert_cache, settings.pager_readers, level))
     # On Windows a file that is read through the OS's cache counts as mapped.
     preload(weights.uploaded, wanted=lambda: not (engine.stopped or job.has_unmapped))
     return job

@@ -129,14 +129,6 @@ void ExpertCache::end_stream() {
     }
 }
 
-void ExpertCache::preload(Matrix matrix) {
-    Entry& entry = entries_[matrix];
-    if (entry.slot || entry.shelf->free.empty()) return;
-    take_slot(entry, false);
-    list(matrix, &entry.shelf->unpinned);
-    start_read(entry, Readers::kSometime);
-}
-
 void ExpertCache::list(Matrix matrix, Ranking* ranking) {
     Entry& entry = entries_[matrix];
     if (entry.listed_in) entry.listed_in->erase({entry.rank, matrix});
@@ -174,7 +166,6 @@ void ExpertCache::start_read(Entry& entry, Readers::Urgency urgency) {
         file->read(offset, bytes, slot);
         counters_.bytes_read += bytes;
         if (urgency == Readers::kSoon) counters_.bytes_streamed += bytes;
-        if (urgency == Readers::kSometime) counters_.bytes_preloaded += bytes;
         if (file->buffered()) ++counters_.buffered_reads;
     });
     readers_.submit(entry.read, urgency);

@@ -57,9 +57,6 @@ public:
     bool stream(Matrix);
     void end_stream();
 
-    // Reads a matrix into a slot that is still free, when the disk has nothing better to do.
-    void preload(Matrix);
-
 private:
     using Ranking = std::set<std::pair<double, Matrix>>;  // the next victim first
 

@@ -17,10 +17,9 @@ struct Counters {
     std::atomic<uint64_t> misses{};  // and those that had to be read
     std::atomic<uint64_t> evictions{};
     std::atomic<uint64_t> bytes_read{};
-    std::atomic<uint64_t> bytes_streamed{};   // of those, read a layer ahead of a prompt
-    std::atomic<uint64_t> bytes_preloaded{};  // and read from the saved hot set
-    std::atomic<uint64_t> bytes_uploaded{};   // from the pool to a GPU
-    std::atomic<uint64_t> buffered_reads{};   // reads that went through the OS's cache
+    std::atomic<uint64_t> bytes_streamed{};  // of those, read a layer ahead of a prompt
+    std::atomic<uint64_t> bytes_uploaded{};  // from the pool to a GPU
+    std::atomic<uint64_t> buffered_reads{};  // reads that went through the OS's cache
     std::atomic<uint64_t> dense_bytes{};
     std::atomic<uint64_t> dense_locked{};
     std::atomic<uint64_t> wait_nanoseconds{};

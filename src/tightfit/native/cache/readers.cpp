@@ -29,8 +29,7 @@ void Read::run() {
     finished_.notify_all();
 }
 
-// Most readers stay free of background work, so that a needed read starts at once.
-Readers::Readers(int count) : most_in_background_((count + 2) / 3) {
+Readers::Readers(int count) {
     try {
         for (int i = 0; i < count; ++i) threads_.emplace_back(&Readers::work, this);
     } catch (...) {
@@ -52,21 +51,16 @@ void Readers::submit(std::shared_ptr<Read> read, Urgency urgency) {
 void Readers::work() {
     std::unique_lock lock(mutex_);
     while (!stopping_) {
-        const Urgency urgency = !queues_[kNeeded].empty() ? kNeeded
-                                : !queues_[kSoon].empty() ? kSoon
-                                                          : kSometime;
-        const bool background = urgency == kSometime;
-        if (queues_[urgency].empty() || (background && in_background_ == most_in_background_)) {
+        auto& queue = queues_[queues_[kNeeded].empty() ? kSoon : kNeeded];
+        if (queue.empty()) {
             wake_.wait(lock);
             continue;
         }
-        const std::shared_ptr<Read> read = std::move(queues_[urgency].front());
-        queues_[urgency].pop_front();
-        in_background_ += background;
+        const std::shared_ptr<Read> read = std::move(queue.front());
+        queue.pop_front();
         lock.unlock();
         read->run();
         lock.lock();
-        in_background_ -= background;
     }
 }
 

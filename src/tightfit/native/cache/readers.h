@@ -40,7 +40,7 @@ private:
 class Readers {
 public:
     // A read may be submitted again, with more urgency. It still runs once.
-    enum Urgency { kNeeded, kSoon, kSometime };
+    enum Urgency { kNeeded, kSoon };
 
     explicit Readers(int count);
     ~Readers();  // drops the reads that have not begun
@@ -53,9 +53,7 @@ private:
 
     std::mutex mutex_;
     std::condition_variable wake_;
-    std::deque<std::shared_ptr<Read>> queues_[kSometime + 1];
-    int in_background_ = 0;
-    const int most_in_background_;
+    std::deque<std::shared_ptr<Read>> queues_[kSoon + 1];
     bool stopping_ = false;
     std::vector<std::thread> threads_;
 };

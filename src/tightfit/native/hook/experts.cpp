@@ -8,10 +8,8 @@
 namespace tightfit {
 namespace {
 
-// A prompt's batch counts as no more tokens than this, so it shifts the hot set only gradually.
+// A prompt's batch counts as no more tokens than this, so it shifts the ranks only gradually.
 constexpr size_t kMostTokensPerBatch = 16;
-// What earlier runs count for. It fades like any other use, so a new subject soon takes over.
-constexpr double kTokensOfHistory = 32;
 // Streaming takes the slots of the coldest matrices, but no more than this share of the pool.
 constexpr size_t kStreamedShare = 8;
 constexpr uint64_t kNoticeableWaitNanoseconds = 10'000'000;
@@ -20,7 +18,6 @@ constexpr uint64_t kNoticeableWaitNanoseconds = 10'000'000;
 
 Experts::Experts(const Job& job, Files& files)
     : stacks_(open_stacks(job, files)),
-      hot_set_(job.hot_set),
       counters_(*job.counters),
       most_streamed_(job.pool_bytes / kStreamedShare),
       stream_bytes_(most_streamed_ / 4),
@@ -54,17 +51,6 @@ bool Experts::note_mapping(const ggml::Tensor& weights, const File& file) {
 std::optional<size_t> Experts::stack_at(uintptr_t address) const {
     const auto found = stack_by_address_.find(address);
     return found == stack_by_address_.end() ? std::nullopt : std::optional(found->second);
-}
-
-void Experts::load_hot_set() {
-    for (const Job::HotExpert& hot : std::exchange(hot_set_, {})) {
-        for (size_t stack : layers_[hot.layer].stacks) {
-            const ExpertCache::Matrix matrix = cache_.matrix(stack, static_cast<int>(hot.expert));
-            cache_.note_use(matrix,
-                            kTokensOfHistory * static_cast<double>(hot.per_million_tokens) / 1e6);
-            cache_.preload(matrix);
-        }
-    }
 }
 
 void Experts::note_routing(size_t layer, const Routing& routing) {

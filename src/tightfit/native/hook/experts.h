@@ -34,9 +34,6 @@ public:
     // The stack that starts at this address of the engine's mapping.
     std::optional<size_t> stack_at(uintptr_t address) const;
 
-    // Starts reading, in the background, the experts that earlier runs used most.
-    void load_hot_set();
-
     // Counts a router's choice, and ranks the layer's matrices by it.
     void note_routing(size_t layer, const Routing&);
 
@@ -61,7 +58,6 @@ private:
     std::map<std::string, size_t, std::less<>> stack_by_name_;
     std::map<uintptr_t, size_t> stack_by_address_;
     std::vector<Stack> stacks_;
-    std::vector<Job::HotExpert> hot_set_;
     const Counters& counters_;
     size_t most_streamed_, stream_bytes_;
     uint64_t waited_before_ = 0;

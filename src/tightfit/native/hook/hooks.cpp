@@ -204,7 +204,6 @@ void finish_loading(Paging& paging) {
         paging.dense.settle();
         std::lock_guard lock(paging.experts.mutex);
         if (kReleasesViews) unmap_files(paging);  // while no reader has work
-        paging.experts.load_hot_set();
     });
 }
 

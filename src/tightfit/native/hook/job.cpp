@@ -72,14 +72,8 @@ Job read_job() {
         return list;
     };
 
-    Job job{static_cast<Counters*>(map_start(path, shared_bytes)),
-            number(),
-            number(),
-            number(),
-            {},
-            {},
-            {},
-            {}};
+    auto* counters = static_cast<Counters*>(map_start(path, shared_bytes));
+    Job job{counters, number(), number(), number(), {}, {}, {}};
     if (!job.counters) throw std::runtime_error("its counters cannot be mapped");
     auto* uses = reinterpret_cast<std::atomic<uint64_t>*>(job.counters + 1) + 1;
     job.layers.resize(number());
@@ -88,8 +82,6 @@ Job read_job() {
         uses += layer.experts;
     }
     job.dense = tensors();
-    job.hot_set.resize(number());
-    for (Job::HotExpert& hot : job.hot_set) hot = {number(), number(), number()};
     job.embeddings = tensors();
     return job;
 }

@@ -23,17 +23,12 @@ struct Job {
         std::vector<Tensor> stacks;
     };
 
-    struct HotExpert {
-        uint64_t layer, expert, per_million_tokens;
-    };
-
     Counters* counters;     // mapped until the process ends
     uint64_t kernel_level;  // 0 for the engine's arithmetic
     uint64_t pool_bytes;    // 0 for no pager
     uint64_t readers;
     std::vector<Layer> layers;
     std::vector<Tensor> dense;
-    std::vector<HotExpert> hot_set;  // the hottest first
     std::vector<Tensor> embeddings;  // those in RAM that are not among the dense weights
 };
 
