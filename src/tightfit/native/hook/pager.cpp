@@ -80,7 +80,6 @@ ggml::Status Pager::compute_layer(const Layer& layer, Tensor** next_layer,
     const Routing routing(*first.src[2], experts_.stack(layer.front().stack).experts);
     const bool is_prompt = routing.tokens >= kPromptTokens;
     experts_.note_routing(index, routing);
-    trace_.record(index, first);
 
     const Work work = divide(layer, routing);
     ggml::Status status = ggml::kSuccess;

@@ -9,7 +9,6 @@
 #include "experts.h"
 #include "operators.h"
 #include "shared.h"
-#include "trace.h"
 
 namespace tightfit {
 
@@ -52,7 +51,6 @@ private:
     Counters& counters_;
     EngineExperts engine_experts_;
     SharedExpert shared_;
-    Trace trace_;
 };
 
 }  // namespace tightfit
