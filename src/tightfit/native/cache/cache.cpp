@@ -26,7 +26,7 @@ ExpertCache::ExpertCache(const std::vector<Stack>& stacks, size_t pool_bytes, in
         for (int expert = 0; expert < stack.experts; ++expert) {
             uint64_t offset = stack.offset + static_cast<uint64_t>(expert) * stack.matrix_bytes;
             entries_.push_back(
-                {stack.file, offset, stack.matrix_bytes, &shelves_[slot_size(stack)]});
+                {stack.file, offset, stack.matrix_bytes, &size_classes_[slot_size(stack)]});
         }
     }
 }
@@ -51,7 +51,7 @@ void ExpertCache::divide_pool(const std::vector<Stack>& stacks, size_t pool_byte
         const size_t slots = spare >= rest ? count : 1 + (count - 1) * spare / rest;
         next += slots * size;
         // Taken from the back, so the pool fills upwards and touches no page early.
-        for (size_t i = 1; i <= slots; ++i) shelves_[size].free.push_back(next - i * size);
+        for (size_t i = 1; i <= slots; ++i) size_classes_[size].free.push_back(next - i * size);
     }
 }
 
@@ -71,7 +71,7 @@ void ExpertCache::note_use(Matrix matrix, double weight) {
 bool ExpertCache::pin(Matrix matrix) {
     Entry& entry = entries_[matrix];
     if (entry.slot) {
-        const bool read_for_this = entry.listed_in == &entry.shelf->streamed || !ready(matrix);
+        const bool read_for_this = entry.listed_in == &entry.size_class->streamed || !ready(matrix);
         ++(read_for_this ? counters_.misses : counters_.hits);
         list(matrix, nullptr);
         if (!ready(matrix)) readers_.submit(entry.read, Readers::kNeeded);
@@ -101,7 +101,7 @@ void ExpertCache::unpin(Matrix matrix) {
     Entry& entry = entries_[matrix];
     if (--entry.pins > 0) return;
     if (finish_read(entry)) {
-        list(matrix, &entry.shelf->unpinned);
+        list(matrix, &entry.size_class->unpinned);
     } else {
         drop(matrix);
     }
@@ -110,20 +110,20 @@ void ExpertCache::unpin(Matrix matrix) {
 bool ExpertCache::stream(Matrix matrix) {
     Entry& entry = entries_[matrix];
     if (entry.slot || !take_slot(entry, false)) return false;
-    list(matrix, &entry.shelf->streamed);
+    list(matrix, &entry.size_class->streamed);
     start_read(entry, Readers::kSoon);
     return true;
 }
 
 void ExpertCache::end_stream() {
-    for (auto& [size, shelf] : shelves_) {
-        while (!shelf.streamed.empty()) {
-            const Matrix matrix = shelf.streamed.begin()->second;
+    for (auto& [size, size_class] : size_classes_) {
+        while (!size_class.streamed.empty()) {
+            const Matrix matrix = size_class.streamed.begin()->second;
             if (entries_[matrix].read->cancel()) {
                 entries_[matrix].read.reset();
                 drop(matrix);
             } else {
-                list(matrix, &shelf.unpinned);
+                list(matrix, &size_class.unpinned);
             }
         }
     }
@@ -137,16 +137,16 @@ void ExpertCache::list(Matrix matrix, Ranking* ranking) {
 }
 
 bool ExpertCache::take_slot(Entry& entry, bool from_stream) {
-    Shelf& shelf = *entry.shelf;
-    if (shelf.free.empty()) {
+    SizeClass& size_class = *entry.size_class;
+    if (size_class.free.empty()) {
         const Ranking& victims =
-            shelf.unpinned.empty() && from_stream ? shelf.streamed : shelf.unpinned;
+            size_class.unpinned.empty() && from_stream ? size_class.streamed : size_class.unpinned;
         if (victims.empty()) return false;
         drop(victims.begin()->second);
         ++counters_.evictions;
     }
-    entry.slot = shelf.free.back();
-    shelf.free.pop_back();
+    entry.slot = size_class.free.back();
+    size_class.free.pop_back();
     return true;
 }
 
@@ -156,7 +156,7 @@ void ExpertCache::drop(Matrix matrix) {
     if (entry.read && !entry.read->cancel()) finish_read(entry);
     entry.read.reset();
     list(matrix, nullptr);
-    entry.shelf->free.push_back(std::exchange(entry.slot, nullptr));
+    entry.size_class->free.push_back(std::exchange(entry.slot, nullptr));
 }
 
 void ExpertCache::start_read(Entry& entry, Readers::Urgency urgency) {

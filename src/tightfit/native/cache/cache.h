@@ -61,7 +61,7 @@ private:
     using Ranking = std::set<std::pair<double, Matrix>>;  // the next victim first
 
     // The slots of one size. All layers share them.
-    struct Shelf {
+    struct SizeClass {
         std::vector<std::byte*> free;
         Ranking unpinned, streamed;
     };
@@ -70,7 +70,7 @@ private:
         File* file;
         uint64_t offset;
         size_t bytes;
-        Shelf* shelf;
+        SizeClass* size_class;
         double rank = -std::numeric_limits<double>::infinity();  // log2 of the sum
         std::byte* slot = nullptr;
         Ranking* listed_in = nullptr;  // while it has a slot and no pin
@@ -88,7 +88,7 @@ private:
 
     Counters& counters_;
     Pool pool_;
-    std::map<size_t, Shelf> shelves_;  // by slot size
+    std::map<size_t, SizeClass> size_classes_;  // by slot size
     std::vector<Matrix> first_of_stack_;
     std::vector<Entry> entries_;
     double now_ = 0;   // in half-lives
