@@ -1,6 +1,7 @@
 """Finding commands in scripts, in the forms that people keep them."""
 
 import json
+import re
 import shlex
 import time
 
@@ -202,12 +203,21 @@ PIECES = [
 
 
 @settings(max_examples=600)
-@given(st.lists(st.sampled_from(PIECES), max_size=24), st.sampled_from(["", *ENDINGS.values()]))
-def test_any_text_is_read_or_refused_and_no_flag_is_invented(pieces, ending):
+@given(
+    st.sampled_from(["", "llama-server "]),
+    st.lists(st.sampled_from(PIECES), max_size=24),
+    st.sampled_from(["", *ENDINGS.values()]),
+)
+def test_any_text_is_read_or_refused_and_no_flag_is_invented(start, rest, ending):
+    pieces = [start, *rest]
     text = "".join(pieces)
     try:
         found = read_script(text, ending)
     except BadInput:
         return
     assert all(1 <= each.line <= text.count("\n") + 1 for each in found)
-    assert "c" in text or not any("-c" in each.words for each in found)
+    # Quotes and variables can join the text's words into a flag, but nothing can add a word.
+    written = {word for piece in pieces for word in re.findall("[A-Za-z]+", piece)}
+    joined = re.compile(f"({'|'.join(['-', *written])})+", re.IGNORECASE)
+    flags = [word for each in found for word in each.words if re.fullmatch("-[-A-Za-z]+", word)]
+    assert all(joined.fullmatch(flag) for flag in flags)
