@@ -9,7 +9,6 @@ import shutil
 import signal
 import socket
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -20,6 +19,7 @@ import psutil
 import pytest
 
 from support.command import eventually, has_ended, posix_signals, serving
+from support.scripted import ScriptedEngine
 from support.talk import FROM_DISK, Talk, once_saved, send_or_leave, warnings, words
 from tightfit.conversations.prompt import Prompt
 from tightfit.conversations.saver import Saver
@@ -421,16 +421,21 @@ def test_keys_and_prompts_stay_out_of_the_log(tiny):
     assert "hunter2" not in printed
 
 
-def test_a_collapse_of_prompt_speed_is_reported(tiny):
-    with serving(tiny, *FROM_DISK) as server, ThreadPoolExecutor() as pool:
-        usual = [server.complete(words(n, 2000), n_predict=1).json()["timings"] for n in range(2)]
-        engine, slowed = server.engine, pool.submit(server.complete, words(3, 2000), n_predict=1)
-        while not slowed.done():
-            engine.suspend()
-            time.sleep(0.5 + max(each["prompt_ms"] for each in usual) / 1000)
-            engine.resume()
-            time.sleep(min(each["prompt_ms"] for each in usual) / 8000)
-        eventually(lambda: "Prompt speed fell to" in warnings(server))
+def test_a_collapse_of_prompt_speed_is_reported(tiny, tmp_path):
+    def chat_at(speed):
+        engine.report(prompt_n=2000, cache_n=0, prompt_per_second=speed)
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+        server.http.post("/v1/chat/completions", json=chat).raise_for_status()
+
+    engine = ScriptedEngine(tmp_path / "engine")
+    with serving(tiny, *FROM_DISK, "-np", "1", "--engine", engine.path) as server:
+        for speed in (300, 300, 150, 40):
+            chat_at(speed)
+        eventually(lambda: "Prompt speed fell to 40 tokens/s" in warnings(server))
+        assert warnings(server).count("Prompt speed fell") == 1
+        assert server.status()["prompt_speed_fallen"]
+        chat_at(300)
+        eventually(lambda: not server.status()["prompt_speed_fallen"])
 
 
 @pytest.mark.parametrize(

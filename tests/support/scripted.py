@@ -37,6 +37,10 @@ class ScriptedEngine:
         (self.folder / "script.json").write_text(json.dumps(steps), encoding="utf-8")
         (self.folder / "chats.jsonl").write_bytes(b"")
 
+    def report(self, **timings):
+        """Put these figures in place of the engine's own, in the timings of all later chats."""
+        (self.folder / "timings.json").write_text(json.dumps(timings), encoding="utf-8")
+
     @property
     def chats(self):
         """Each has the `chat`, and its `kind`: turn, compaction, side or refused."""

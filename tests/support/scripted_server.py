@@ -72,6 +72,8 @@ class Handler(QuietHandler):
             return answer
         kind, message = next_answer(self.server.folder, chat)
         self._log({"kind": kind, "chat": chat})
+        if (timings := self.server.folder / "timings.json").exists():
+            chunks[-1]["timings"] |= json.loads(timings.read_bytes())
         ending = next(i for i, chunk in enumerate(chunks) if chunk["choices"][0]["finish_reason"])
         reason = "tool_calls" if "tool_calls" in message else "stop"
         said = {"index": 0, "delta": {"role": "assistant", **message}, "finish_reason": None}
