@@ -71,7 +71,8 @@ def test_kv_and_state_on_each_device(name):
 
 
 @pytest.mark.parametrize("name", RECENT)
-def test_the_compute_buffer(name):
+def test_regression_of_the_compute_buffer(name):
+    """`Graph.on_device` was fitted to these logs, so they show a change but prove no formula."""
     log = LOGS[name]
     logged = log["compute_mib"]["gpu"] if "compute_mib" in log else log["breakdown"]["compute"]
     planned = budget_in(log).gpus[0].compute / MiB

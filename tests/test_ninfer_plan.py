@@ -48,7 +48,8 @@ def test_force_starts_with_the_least_that_the_pins_allow(model):
     assert forced.concessions and "only because of --force" in forced.notices[0]
 
 
-def test_the_full_profile_term_by_term():
+def test_regression_of_the_full_profile_term_by_term():
+    """The small buffers were fitted to this total, so it shows a change but proves no formula."""
     terms = reservation_for(FULL)
     assert terms.total == 2_938_879_232
     assert terms.kv + terms.draft_kv == 2_424_377_344
