@@ -23,7 +23,9 @@ _EXPERT_SLOWDOWN = 6
 _OTHER_OPERATORS = 1.3  # a card's time for a dense layer, over that for its matrices alone
 _UNPINNED_SHARE = 0.7  # of the link's speed, as the driver first copies such memory
 _MMAP_SLOWDOWN = 5  # page faults read far more than they need
-# The share of experts that is cached, and the share of uses that then hit, on real routing.
+# The share of experts that is cached, and the share of uses that then hit. The three inner points
+# are other people's figures for LRU on Qwen3.6-35B-A3B. Our own on Granite are lower: 27, 47 and
+# 63%. So the estimate counts too few reads for a model that spreads its uses as evenly.
 _HIT_RATES = ((0.0, 0.0), (0.125, 0.65), (0.25, 0.85), (0.375, 0.9), (1.0, 1.0))
 # Neighbouring tokens share experts: n of them use as many as n**this unrelated ones would.
 _NOVELTY = 0.8
