@@ -8,6 +8,8 @@ import pytest
 
 from support.command import serving
 from support.doctor import report, rig, run, said
+from tightfit.cli.importing import script_entries
+from tightfit.cli.serve import serve
 from tightfit.errors import BadInput
 from tightfit.units import GiB
 
@@ -105,6 +107,12 @@ MENUS = {
     "llama-server -c %C%",
     "switch": "$n = Read-Host 'Which'\nswitch ($n) {\n '1' { $c = 1024 }\n 2 { $c = 2KB }\n"
     " default { exit }\n}\n& llama-server -c $c",
+    "helpers": "param($Action, $Size)\nfunction Env($n, $d) {\n"
+    " $v = [Environment]::GetEnvironmentVariable($n)\n if (-not $v) { $d } else { $v } }\n"
+    "$all = @{ 1 = Env 'ONE' 1024; 2 = Env 'TWO' 2048 }\n"
+    "function Check($s) { if ($s -notin '1', '2') { throw 'no' } }\n"
+    "function Go($s) { Check $s; if (Get-Process x) { return }; llama-server -c $all[$s] }\n"
+    "if ($Action -eq 'start') { if (-not $Size) { throw 'which?' }; Go $Size }",
     "table": "param($Size = '1')\n$all = @{ 1 = @{ C = 1024 }; '2' = @{ C = 2048 } }\n"
     "$o = $all[$Size]\n& llama-server -c $o.C",
 }
@@ -207,6 +215,35 @@ def test_tightfits_own_commands(hollow_35b, script, expected):
     found = report(script, model=hollow_35b)
     assert (set(said(found)), found["commands"][0]["program"]) == (expected, "tightfit")
     assert "correct-horse" not in json.dumps(found)
+
+
+def test_a_whole_number_may_have_a_point():
+    found = report("llama-server --top-k 40.0")
+    assert (said(found), found["settings"]["top_k"]) == ({}, 40)
+
+
+def test_a_script_without_a_command_is_not_taken_for_a_log(tmp_path):
+    (script := tmp_path / "a.ps1").write_text('throw "Oh. Error: $_"', encoding="utf-8")
+    with pytest.raises(BadInput, match="holds no command"):
+        report(script)
+
+
+def test_guards_that_end_a_script_are_passed():
+    guards = '[ $# -lt 1 ] && exit\npgrep x && exit\nif [ -z "$2" ]; then exit; fi\n'
+    found = report(f"{guards}C=1024\n[ 1 = 2 ] && C=2048\nllama-server -c $C")
+    assert contexts(found) == {None: 1024}
+
+
+def test_serve_takes_a_menus_entry_or_its_default(tiny, tmp_path):
+    (script := tmp_path / "a.sh").write_text(
+        "case ${1:-small} in large) C=1024;; small) C=512;; esac\n"
+        f"systemd-run -p MemoryMax=4G llama-server -m '{tiny}' -c $C",
+        encoding="utf-8",
+    )
+    typed = serve.make_context("serve", []).params | {"model": None}
+    for entry, context in ((None, 512), ("large", 1024)):
+        (found,) = script_entries(str(script), entry, typed, False)[1]
+        assert (found.values["context"], found.values["ram"]) == (context, 4 * GiB)
 
 
 def test_a_script_with_endless_ways_says_so():

@@ -37,6 +37,8 @@ FATAL = [
     (0, "what():  vk::Device::waitForFences: ErrorDeviceLost", "device-lost"),
     (0, "error: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)\n"
         "llama_decode: failed to decode, ret = -3", "out-of-vram"),
+    (0, "srv update_slots: decode() failed: bad allocation", "out-of-ram"),
+    (0, "Failed to connect to 127.0.0.1:50052", "rpc-lost"),
     (0, "what():  Unexpected empty grammar stack after accepting piece: =", "bad-grammar"),
 ]  # fmt: skip
 TELLING = [
@@ -73,6 +75,8 @@ TELLING = [
     (0, "srv operator(): unauthorized: Invalid API Key", "wrong-api-key"),
     (0, "warning: failed to mlock 4096-byte buffer: Cannot allocate memory", "memory-not-locked"),
     (0, "failed to initialize it (this is normal during memory fitting)", "harmless-error"),
+    (0, "srv operator(): http client error: Failed to read connection", "model-unreachable"),
+    (0, "srv operator(): http client error: Connection handling canceled", "harmless-error"),
     (0, "Illegal instruction (core dumped)", "unsupported-cpu"),
     (27, '{"finish_reason":"length","message":{"content":""}}', "thinking-used-budget"),
 ]  # fmt: skip
@@ -193,6 +197,7 @@ FAILURES = st.builds(
                 "Abort trap: 6 {}",
                 "段错误 (核心已转储) {}",
                 "Bus error",
+                "#3  0x00007f10 in f{}",
             ),
             *("a.sh: line 3:  41 Aborted {}", "a.c:1: f: Assertion `{}' failed.", "Killed"),
             *("Traceback (most recent call last):", "srv  load: z{} exited with status 1"),
@@ -242,6 +247,11 @@ def test_a_known_failure_does_not_hide_a_later_one():
 def test_a_lesser_failure_is_a_warning_and_a_stop_is_none():
     text = f"{HEALTHY}slot load: failed to load prompt from cache\nllm exited with code 143"
     assert [(each.code, each.severity) for each in logged(text)] == [("unknown-error", "warning")]
+
+
+def test_a_clients_refused_connection_is_not_blamed_on_an_rpc_worker():
+    (finding,) = logged(f"{HEALTHY}curl: (7) Failed to connect to localhost port 80 after 1 ms")
+    assert finding.code == "unknown-error"
 
 
 def test_a_script_that_speaks_of_errors_is_no_log():

@@ -65,6 +65,8 @@ FORMS = {
     'llama-server -m $o.Model -c "$($o.Ctx)"',
     "unit's comment": '[Service]\nExecStart=-llama-server -m "my models/a.gguf" \\\n# -t 1 \\\n'
     ' -c ${C}\nEnvironment="A=1" "C=8192"',
+    "expression": "$run = 'C:\\a\\llama-server' + \" ```n -m 'my models/a.gguf' -c 8192\"\n"
+    "Invoke-Expression $run",
     "web page": "llama-server\N{NO-BREAK SPACE}-m 'my models/a.gguf' -c 8192",
 }
 
@@ -199,6 +201,8 @@ PIECES = [
     *"\n \\^`'\"$%(){}[]#;&|<>=@,!:-",
     *("llama-server ", "-c ", "set ", "export ", "A", "$A", "${", "$(", "<#", "<<", "```\n"),
     *("docker run ", "if ", "models:\n", "  cmd: ", "Start-Process ", "cd ", "bash "),
+    *("then ", "fi", "else ", "case $A in ", "for A in 1 ", "do ", "[ ", "[[ ", "f() ", "f ", "&&"),
+    *("goto A", ":A\n", "call :A", "switch ", "function f", "param(", "foreach (", "@{", " -eq "),
 ]
 
 

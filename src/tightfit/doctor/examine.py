@@ -54,7 +54,7 @@ def read_source(text: str, path: Path | None) -> Source:
     else:
         found = read_script(text, ending, str(folder))
     if not (found or logged):
-        from_log = errors_alone(text)
+        from_log = errors_alone(text, ending)
         logged = from_log is not None
     if not (found or logged):
         raise BadInput(

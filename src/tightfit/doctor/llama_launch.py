@@ -118,6 +118,8 @@ def _parser(setting: str) -> Callable[[str], Any]:
     parse: Any = parse_tokens if setting == "total_context" else KNOBS[setting].parse
 
     def lenient(value: str) -> Any:
+        if setting in KNOBS and KNOBS[setting].metavar == "N":  # llama.cpp reads 40.0 as 40
+            value = re.sub(r"^(-?\d+)\.0*$", r"\1", value)
         if (setting, value) == ("prompt_cache", "-1"):
             return UNLIMITED
         if setting in KNOBS and value in KNOBS[setting].unusable:

@@ -29,6 +29,7 @@ _CRASH = re.compile(
     r"^(?:terminate called|libc\+\+abi: terminat|Traceback \(most recent|Abort(?:ed\b| trap)"
     r"|Segmentation fault|Bus error|Floating point exception|段错误|已放弃|已中止|panic: "
     r"|(?:double )?free(?:\(\)| or corruption)|malloc\(\): |\*\*\* \w+ \w+ detected"
+    r"|#\d+ +0x[0-9a-f]+ in "  # a backtrace
     r"|zsh: (?:abort|segm|bus e|IOT)|\S+\.(?:c|cpp|cu|cuh|h|m):\d+: (?!warning|note|\d))"
     r"|\(core dumped\)|: line \d+: +\d+ (?:Segmentation|Abort|Bus error)|Assertion .{0,400} failed"
     r"|\bSIG(?:SEGV|ABRT|BUS|FPE)\b|code=dumped|0x[cC]0000[0-9a-fA-F]{3}\b"

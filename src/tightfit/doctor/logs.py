@@ -61,8 +61,10 @@ def log_findings(text: str, ending: str) -> list[Finding] | None:
     return _explained(lines, hits, min(starts) * after_a_script)
 
 
-def errors_alone(text: str) -> list[Finding] | None:
+def errors_alone(text: str, ending: str) -> list[Finding] | None:
     """Return the errors of a text that has neither a command nor a line that marks it as a log."""
+    if ending.lower() in _SCRIPT_ENDINGS or text.startswith("#!"):
+        return None
     return _explained(list(map(LogLine.of, text.split("\n"))), [], 0) or None
 
 

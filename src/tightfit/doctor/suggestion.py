@@ -23,6 +23,8 @@ def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
     if better.projector and UNKNOWN not in better.projector:
         valued["--mmproj"] = better.projector
     for name, value in goal.pinned.items():
+        if name == "context" and program == BENCH:  # it is only that of llama-bench's tests
+            continue
         if name == "vision":
             words += ["--no-mmproj"] * (not value and not better.projector)
         elif isinstance(value, bool):

@@ -146,6 +146,13 @@ SYMPTOMS = (
         "Use a newer build. Until then, turn off drafts and --cache-reuse.",
     ),
     Symptom(
+        "model-unreachable",
+        "error",
+        r"http client error: (Could not establish|Failed to read) connection",
+        "The router lost a model's own server, which has ended or took too long to answer.",
+        "Read the lines that start with that model's port. For a slow answer, raise --timeout.",
+    ),
+    Symptom(
         "wrong-api-key",
         "warning",
         r"[Uu]nauthorized: Invalid API Key",
@@ -158,6 +165,13 @@ SYMPTOMS = (
         r"failed to (mlock|VirtualLock)",
         "The system refused to lock the model in RAM. It runs, but its pages may be dropped.",
         "Raise the limit with `ulimit -l`, or do not ask for the lock.",
+    ),
+    Symptom(
+        "harmless-error",
+        "info",
+        r"http client error: Connection handling canceled",
+        "The router logged an error because a client stopped waiting for an answer.",
+        "Nothing needs to change, unless the client's time limit is too short.",
     ),
     Symptom(
         "harmless-error",

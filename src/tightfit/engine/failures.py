@@ -76,7 +76,8 @@ SIGNATURES = (
     ),
     Signature(
         "rpc-lost",
-        r"Failed to connect to|Remote RPC server crashed|RPC server version mismatch",
+        r"^(\w+: )?Failed to connect to \S+:\d+"
+        r"|Remote RPC server crashed|RPC server version mismatch",
         "An RPC worker does not answer.",
         "Check that it runs, and that it is of the same build as the engine.",
     ),
@@ -89,7 +90,7 @@ SIGNATURES = (
     ),
     Signature(
         "out-of-ram",
-        r"insufficient memory|failed to allocate|unable to allocate|bad_alloc|MemoryError"
+        r"insufficient memory|failed to allocate|unable to allocate|bad[_ ]alloc|MemoryError"
         # No room for a new thread's stack.
         r"|^what\(\): +Resource temporarily unavailable|Thread creation failed"
         r"|can't start new thread",

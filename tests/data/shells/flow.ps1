@@ -22,6 +22,9 @@ $n = 3
 if ($n -gt 2 -or $Lock) { $a += 'large' }
 if ($n -in 1, 2) { $a += 'never' }
 $a += switch ($n) { 1 { 'one' } 3 { 'three'; break } default { 'many' } }
+function Set-Mine($n) { $a = 'mine'; $script:shared = $n }
+Set-Mine 9
+llama-server $n $shared
 Start-It first
 Start-It -Loud -Name second
 foreach ($size in 1, 2, 3) {

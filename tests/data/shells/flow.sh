@@ -27,6 +27,9 @@ test $N -ne 3 && A+=(never)
 if ! is_on "${LOCK:-0}"; then A+=(unlocked); fi
 is_on yes && { A+=(on); A+=(twice); }
 (( N >= 3 )) && A+=(three)
+mine() { local N=9; SHARED=$N; }
+mine
+llama-server $N $SHARED
 start first
 start second 1024 "${A[@]}"
 for size in 1 2 3 4; do

@@ -9,6 +9,7 @@ from itertools import takewhile
 from tightfit.doctor.scripts.batch import Batch
 from tightfit.doctor.scripts.docker import read_run
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Statement
+from tightfit.doctor.scripts.powershell import PowerShell
 from tightfit.doctor.scripts.sh import Sh
 from tightfit.errors import BadInput
 from tightfit.families import all_families
@@ -23,18 +24,13 @@ _FLAG = re.compile(r"[-\u2013\u2014]{1,2}[A-Za-z]")
 _WRAPPERS = (
     *("exec", "sudo", "env", "nohup", "time", "nice", "taskset", "numactl", "setsid", "stdbuf"),
     *("caffeinate", "timeout", "command", "start", "call", "cmd", "wsl", "screen", "tmux"),
-    *(
-        "sh",
-        "bash",
-        "eval",
-        "invoke-expression",
-        "prime-run",
-        "systemd-run",
-        "ionice",
-        "chrt",
-        "prlimit",
-    ),
+    *("sh", "bash", "eval", "invoke-expression", "iex", "pwsh", "powershell", "prime-run"),
+    *("systemd-run", "ionice", "chrt", "prlimit"),
 )
+_SHELLS: dict[str, type[Batch | PowerShell | Sh]] = {
+    "cmd": Batch,
+    **dict.fromkeys(("invoke-expression", "iex", "pwsh", "powershell"), PowerShell),
+}
 _OTHERS = re.compile(r"echo|printf|write-\w+|tightfit|uvx?|python[\d.]*|llama-[\w-]+|ninfer\w+")
 _PYTHONS = re.compile(r"uvx?|pipx|py|python[\d.]*")
 _WITH_A_MODEL = ("serve", "run", "plan", "tune", "bench")
@@ -51,7 +47,7 @@ def invocations(statements: Iterable[Statement], nested: bool = False) -> Iterat
                 yield replace(found, memory_cap=found.memory_cap or cap)
         elif not nested and _name(statement.words[0]) in _WRAPPERS and " " in statement.words[-1]:
             # As in bash -c "...".
-            shell = Batch if "cmd" in map(_name, statement.words) else Sh
+            shell = next(filter(None, map(_SHELLS.get, map(_name, statement.words))), Sh)
             for inner in invocations(shell(statement.words[-1]).statements(), nested=True):
                 environment = {**statement.environment, **inner.environment}
                 yield replace(

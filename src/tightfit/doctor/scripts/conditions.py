@@ -70,11 +70,11 @@ class Condition:
 
     def is_filled(self, operand: Operand) -> bool:
         text, source = operand.by_default, operand.source
-        if operand.is_fixed or (source and source in (self.answers.given or ())):
+        if operand.is_fixed:
             return text != ""
         filled = self.either(text != "", guessed=text is None)
         if filled and source and text == "" and self.counts:
-            self.variables.suppose(source._replace(how="computed"), f"{UNKNOWN}${source.name}")
+            self.variables.assign(source.name, [f"{UNKNOWN}${source.name}"], "computed")
         return filled
 
     def equals(self, left: Operand, right: Operand, fold: bool = False, glob: bool = False) -> bool:
@@ -93,11 +93,15 @@ class Condition:
             return not self.is_filled(left)
         prompted = source is not None and source.how == "prompted"
         question = Question(self.line, text is None or prompted, prompted)
-        answer = self._ask(source or left.text, question, right.text)
+        # Copies of an unknown value, such as a function's arguments, share one answer.
+        is_copy = not prompted and re.fullmatch(rf"{UNKNOWN}\$\w+", left.text)
+        answer = self._ask(
+            left.text.upper() if is_copy else source or left.text, question, right.text
+        )
         if answer is None:
             return text is not None and same(text, right.text)
         if answer == right.text and source and self.counts and not re.search(r"[*?[]", answer):
-            self.variables.suppose(source, answer)
+            self.variables.assign(source.name, [answer])
         return answer == right.text or (answer != OTHER and same(answer, right.text))
 
     def compares(self, left: Operand, order: str, right: Operand) -> bool:

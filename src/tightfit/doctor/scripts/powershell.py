@@ -64,7 +64,10 @@ class PowerShell(PowerShellWords):
             return self._compound(keyword[0].lower())
         if target := self.take(_ASSIGNMENT):
             kind, in_environment, name, key, sign = target.groups("")
-            self._assign(name, key.lower(), sign, cast(self.value(), kind.lower()))
+            value = cast(self.value(), kind.lower())
+            if ":" not in target[0].partition("=")[0] and not key:
+                self.make_local(name)
+            self._assign(name, key.lower(), sign, value)
             if in_environment and self.runs:
                 self.variables.export(name)
             return Held()
@@ -223,7 +226,10 @@ class PowerShell(PowerShellWords):
         self.arguments = self.arguments and unnamed
 
     def _bind(self, name: str, kind: str, default: Held | None) -> None:
+        if not self.runs:
+            return
         is_open = self.arguments is None
+        self.make_local(name)
         if default is None and is_open and kind not in ("switch", "bool") and "[" not in kind:
             self.variables.forget(name)
         else:

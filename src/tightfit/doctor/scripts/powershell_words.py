@@ -29,6 +29,7 @@ _LEVELS = (  # from the loosest operator to the tightest
     *(r"[*/%](?![=>])", r"-f\b"),
 )
 _UNITS = {"": 1, "kb": 2**10, "mb": 2**20, "gb": 2**30}
+_ESCAPES = {"`n": "\n", "`t": "\t", "`r": ""}
 _DEEPEST = 12
 
 
@@ -47,8 +48,14 @@ class PowerShellWords(Scanner):
     def store(self, name: str, value: Held, how: Openness | None = None) -> None:
         if self.runs:
             self.variables.last_open = value.source
-            self.assign(name, value.words, how)
+            self.assign(name, [f"{UNKNOWN}${name}"] if value == UNTOLD else value.words, how)
             self._held[name.lower()] = value
+
+    def make_local(self, name: str) -> None:
+        super().make_local(name)
+        if self.on_return and self.runs:
+            before = {name.lower(): self._held.get(name.lower(), Held())}
+            self.on_return[-1].append(lambda: self._held.update(before))
 
     def variable(self, name: str, in_environment: bool = False) -> Held:
         self.variables.last_open = None
@@ -116,6 +123,8 @@ class PowerShellWords(Scanner):
             inside = self._bracketed("(") if self.sees(r"\(") else UNTOLD
             if static[2].lower().startswith("isnullor"):
                 return truth(not self.condition.is_filled(inside.operand))
+            if static[2].lower() == "getenvironmentvariable" and inside.text.isidentifier():
+                return self.variable(inside.text, in_environment=True)
             known = {"new": Held((), "array") if "list" in static[1].lower() else UNTOLD}
             known |= {"combine": Held(["/".join(inside.words)]), "getfullpath": inside}
             return self._members(known.get(static[2].lower(), UNTOLD))
@@ -237,4 +246,4 @@ class PowerShellWords(Scanner):
         if self.sees(rf"\$\(|\$\{{{NAME}\}}|\$\w"):
             return self._primary()
         text = self.take(rf"(?s)`(.)|{plain}|.")
-        return Held([(text[1] or text[0]) if text else ""])
+        return Held([_ESCAPES.get(text[0], text[1] or text[0]) if text else ""])

@@ -15,6 +15,7 @@ from tightfit.errors import BadInput
 _MARK = re.compile(r"([\\^`])([ \t]+#[^\n]*|[ \t]*)(?:\n|\Z)")
 _CHANGE_FOLDER = ("cd", "pushd", "chdir", "set-location", "push-location")
 _ABSOLUTE = re.compile(r"[/\\~]|\w:")
+_ALONE = re.compile(rf"{UNKNOWN}(\$(env:)?\w+|%[^%]*%?)")  # a variable, and nothing beside it
 _DEEPEST_CALL, _MOST_ROUNDS, _MOST_REREAD = 8, 32, 100_000
 _compiled = cache(re.compile)
 
@@ -32,6 +33,7 @@ class Scanner(ABC):
         self.stopped = ""  # by an exit, a return or the like, until its reach ends
         self.arguments: list[str] | None = None  # of a function; the script's own are open
         self.breaks: list[Break] = []
+        self.on_return: list[list[Callable[[], object]]] = []  # for each call under way
         self._newlines = [match.start() for match in re.finditer("\n", text)]
         self._found: list[Statement] = []
         self._calls: tuple[int, ...] = ()
@@ -87,10 +89,17 @@ class Scanner(ABC):
         if self.runs and len(self._calls) < _DEEPEST_CALL and self.may_reread():
             before = self.at, self.arguments, self._calls
             self.at, self.arguments, self._calls = position, arguments, (*self._calls, self.at)
+            self.on_return.append([])
             body()
+            for restore in reversed(self.on_return.pop()):
+                restore()
             self.answers.reread += abs(self.at - position)
             self.at, self.arguments, self._calls = before
             self.resume("return")
+
+    def make_local(self, name: str) -> None:
+        if self.on_return and self.runs:
+            self.on_return[-1].append(self.variables.restorer(name))
 
     def loop(self, name: str, values: Sequence[str], body: Callable[[], object]) -> None:
         start, is_short = self.at, len(values) <= _MOST_ROUNDS and self.follows
@@ -127,8 +136,11 @@ class Scanner(ABC):
     def assign(self, name: str, words: Sequence[str], how: Openness | None = None) -> None:
         """Set a variable, which stays open if its value came from one that is."""
         source = self.variables.last_open
-        if source and source.how == "prompted":
-            how = how or "prompted"
+        is_copy = (
+            source and source.how == "unset" and len(words) == 1 and _ALONE.fullmatch(words[0])
+        )
+        if source and (source.how == "prompted" or is_copy):
+            how = how or source.how
         elif any(UNKNOWN in word for word in words):
             how = how or "computed"
         if self.runs:

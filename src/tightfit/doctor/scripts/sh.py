@@ -209,6 +209,8 @@ class Sh(ShWords):
                 declaring = "export" if word[1] == "export" or self.sees(r" +-\w*x") else word[1]
             elif declaring:
                 name_alone, is_set, value = " ".join(self.word()).partition("=")
+                if declaring == "local":
+                    self.make_local(name_alone)
                 if is_set:
                     self.assign(name_alone, [value])
                 self._export(name_alone, declaring)
@@ -274,6 +276,8 @@ class Sh(ShWords):
             if not declaring and self._finds_word() and not self.sees(_ONLY_ASSIGNMENTS):
                 found.environment[name] = words[0]  # for the command that follows alone
                 return
+        if declaring in ("local", "declare", "typeset"):
+            self.make_local(name)
         self.assign(name, words)
         self._export(name, declaring)
 

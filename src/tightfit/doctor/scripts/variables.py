@@ -1,6 +1,7 @@
 """A script's variables. Each is expanded as it is assigned, so none can refer to itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from tightfit.doctor.scripts.invocation import UNKNOWN
@@ -43,9 +44,13 @@ class Variables:
         if how:
             self._open[key] = OpenValue(key, position, how)
 
-    def suppose(self, value: OpenValue, text: str) -> None:
-        """Give an open variable one of its possible values."""
-        self._values[value.name], self._open[value.name] = [text], value
+    def restorer(self, name: str) -> Callable[[], None]:
+        """Return a function that puts a variable back as it is now."""
+        words, source = self._values.get(key := self._key(name)), self._open.get(key)
+        if words is None:
+            return partial(self.forget, name)
+        how, position = (source.how, source.position) if source else (None, 0)
+        return partial(self.assign, name, words, how, position)
 
     def forget(self, name: str) -> None:
         self._values.pop(self._key(name), None)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tightfit.doctor.scripts.commands import invocations
 from tightfit.doctor.scripts.conditions import OTHER, Answers, Question
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, Variant
 from tightfit.doctor.scripts.scanner import Scanner
 
-_ALLOWANCE = 600_000  # characters that all readings of a script may add up to
+_ALLOWANCE = 1_500_000  # characters that all readings of a script may add up to
 _MOST_READINGS, _MOST_VARIANTS = 400, 32
 _Given = Mapping[Hashable, str]
 
@@ -25,8 +26,7 @@ class _Reading:
 
     @property
     def result(self) -> Hashable:
-        menus = frozenset(key for key, each in self.answers.asked.items() if each.options)
-        return tuple(map(_identity, self.commands)) or menus
+        return tuple(map(_identity, self.commands)) or frozenset(self.answers.asked)
 
     @property
     def words(self) -> list[str]:
@@ -37,11 +37,21 @@ class _Reading:
         return sum(UNKNOWN in word for word in self.words)
 
 
+class _Way(NamedTuple):
+    reading: _Reading
+    choice: str | None
+    by_default: bool
+
+
 def every_command(reader: Callable[[Answers], Scanner], size: int) -> list[Invocation]:
     """Return a script's commands. `reader` starts a new reading of its `size` characters."""
     ways = _Ways(reader, size)
     plain = ways.read({})
-    reached = list(ways.explore(plain, (), by_default=True))
+    reached = [
+        replace(each, choice=choice, by_default=by_default and each in reading.commands)
+        for reading, choice, by_default in ways.entries(plain, (), by_default=True)
+        for each in ways.with_variants(reading)
+    ]
     lines = {each.line for each in reached}
     if plain.answers.skipped:  # what no way reaches is read from top to bottom
         unreached = invocations(reader(Answers()).statements())
@@ -60,6 +70,7 @@ class _Ways:
         self._reader, self._size, self._left = reader, size, _ALLOWANCE
         self._readings: dict[Hashable, _Reading] = {}
         self._menus: set[Hashable] = set()
+        self._followed: set[Hashable] = set()
         self.cut_short = False
 
     def read(self, given: _Given) -> _Reading:
@@ -71,33 +82,28 @@ class _Ways:
             self.cut_short |= not scanner.may_reread()
         return self._readings[key]
 
-    def explore(
-        self, base: _Reading, chosen: tuple[str, ...], by_default: bool
-    ) -> Iterator[Invocation]:
+    def entries(self, base: _Reading, chosen: tuple[str, ...], by_default: bool) -> list[_Way]:
+        """Follow the menus from a reading on, and past the guards that end the script."""
+        if (given := frozenset(base.given.items())) in self._followed:
+            return []
+        self._followed.add(given)
         for key, question in base.open_questions:
             if question.options and (menu := self._menu(base, key, question)):
                 # Menus that follow each other are varied one at a time.
-                is_new = key not in self._menus
+                is_new, found = key not in self._menus, []
                 self._menus.add(key)
-                for label, way in list(menu.items())[: None if is_new else 1]:
+                for label, way in menu.items():
                     is_plain = by_default and not question.guessed and way.result == base.result
-                    yield from self.explore(way, (*chosen, label), is_plain)
-                return
-        if not base.commands:  # a guard has ended the script
-            for key, _ in reversed(base.open_questions):
-                for way in self._other_ways(base, key).values():
-                    yield from self.explore(way, chosen, by_default)
-                    return
-        choice = ",".join(chosen) or None
-        for command in self._with_variants(base):
-            yield replace(
-                command, choice=choice, by_default=by_default and command in base.commands
-            )
-
-    def _other_ways(self, base: _Reading, key: Hashable) -> dict[str, _Reading]:
-        """Return the answers that lead somewhere else, each with its reading."""
-        ways = self._answered(base, key).items()
-        return {answer: way for answer, way in ways if way.result != base.result}
+                    if is_new or not found:
+                        found += self.entries(way, (*chosen, label), is_plain)
+                return found
+        if base.commands:
+            return [_Way(base, ",".join(chosen) or None, by_default)]
+        for key, _ in reversed(base.open_questions):
+            for way in self._answered(base, key).values():
+                if found := self.entries(way, chosen, by_default):
+                    return found
+        return []
 
     def _answered(self, base: _Reading, key: Hashable) -> dict[str, _Reading]:
         """Return the first answer for each result that is, or may lead to, a command."""
@@ -111,9 +117,7 @@ class _Ways:
                 way = self.read({**base.given, key: answer})
                 goes_on = way.answers.asked.keys() - base.answers.asked.keys()
                 if way.commands or goes_on:
-                    ways.setdefault(
-                        (way.result, () if way.commands else frozenset(goes_on)), (answer, way)
-                    )
+                    ways.setdefault(way.result if way.commands else answer, (answer, way))
         return dict(ways.values())
 
     def _menu(self, base: _Reading, key: Hashable, question: Question) -> dict[str, _Reading]:
@@ -137,7 +141,7 @@ class _Ways:
         }
         return usual | ways if len(ways) > 1 else {}
 
-    def _with_variants(self, base: _Reading) -> Iterator[Invocation]:
+    def with_variants(self, base: _Reading) -> Iterator[Invocation]:
         variants: list[dict[Hashable, Variant]] = [{} for _ in base.commands]
         places = _places(base.commands)
         further: list[Invocation] = []
