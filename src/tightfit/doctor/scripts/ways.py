@@ -90,7 +90,8 @@ class _Ways:
         for key, question in base.open_questions:
             if question.options and (menu := self._menu(base, key, question)):
                 # Menus that follow each other are varied one at a time.
-                is_new, found = key not in self._menus, []
+                is_new = key not in self._menus
+                found: list[_Way] = []
                 self._menus.add(key)
                 for label, way in menu.items():
                     is_plain = by_default and not question.guessed and way.result == base.result
