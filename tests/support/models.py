@@ -1,5 +1,6 @@
 """Small models with random weights that the real engine runs, in the layouts that files have."""
 
+import re
 import string
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 import standin
+from tightfit.model.model import load_model
 
 TINY = standin.SHAPES["tiny"]
 
@@ -134,6 +136,26 @@ def dense(path, architecture="llama", context=2048, silent=False):
         }
         tensors |= {f"blk.{block}.{name}": shape for name, shape in layer.items()}
     _write_noise(writer, tensors, silent)
+    return path
+
+
+def lora(path, base, adapts=".weight", rank=4, seed=0, architecture=None):
+    """An adapter for each of `base`'s matrices whose name holds `adapts`."""
+    model = load_model(base)
+    writer = gguf.GGUFWriter(path, architecture or model.architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", rank)
+    random = np.random.default_rng(seed)
+    for name, tensor in model.tensors.items():
+        if adapts in name and re.search(
+            r"\.(attn_[qkv]+|ffn_(up|gate|down)(_exps|_shexp)?)\.weight", name
+        ):
+            columns, rows, *experts = tensor.shape
+            for half, shape in {"a": (rank, columns), "b": (rows, rank)}.items():
+                data = random.standard_normal((*experts, *shape), np.float32)
+                writer.add_tensor(f"{name}.lora_{half}", data * np.float32(shape[1] ** -0.5))
+    _finish(writer)
     return path
 
 

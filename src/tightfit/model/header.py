@@ -68,6 +68,20 @@ def read_header(path: Path) -> Header:
         return parse_header(file, path.stat().st_size, str(path))
 
 
+def read_strings(path: Path, key: str) -> list[str]:
+    """Return a whole array of strings, of which a Header keeps only the length."""
+    with opened(path) as file:
+        reader = _Reader(file, path.stat().st_size, str(path))
+        reader.check_format()
+        reader.count("tensors", _MOST_ENTRIES)
+        for _ in range(reader.count("metadata keys", _MOST_ENTRIES)):
+            is_wanted = reader.string() == key
+            value = reader.value(whole=is_wanted)
+            if is_wanted and isinstance(value, tuple):
+                return list(map(str, value))
+    return []
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     try:
@@ -153,12 +167,14 @@ class _Reader:
         size = self.count("bytes in one string", _LARGEST_HEADER)
         return self._take(size).decode("utf-8", "replace")
 
-    def value(self) -> Value:
+    def value(self, whole: bool = False) -> Value:
         (kind,) = self._unpack("I")
         if kind != _ARRAY:
             return self._scalar(kind)
         (kind,) = self._unpack("I")
         length = self.count("array items", _MOST_STRINGS if kind == _STRING else _LARGEST_HEADER)
+        if whole and kind == _STRING:
+            return tuple(self.string() for _ in range(length))
         if length <= _LONGEST_KEPT_ARRAY:
             self._kept_items += length
             if self._kept_items > _MOST_KEPT_ITEMS:

@@ -39,16 +39,30 @@ class File:
 
 
 @dataclass(frozen=True)
+class Adapter(File):
+    """A LoRA."""
+
+    digest: str  # of its contents when it was opened, since the engine keeps a copy of those
+
+
+@dataclass(frozen=True)
 class Model:
     family: ClassVar[str] = "llama.cpp"
     name: str
     shards: tuple[File, ...]
     projector: File | None = None
     draft: File | None = None  # MTP blocks that were published apart
+    draft_model: "Model | None" = None  # a small, whole model that drafts for this one
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def files(self) -> tuple[File, ...]:
-        return (*self.shards, *filter(None, (self.projector, self.draft)))
+        return (*self.shards, *filter(None, [self.projector]), *self.draft_files, *self.adapters)
+
+    @property
+    def draft_files(self) -> tuple[File, ...]:
+        """What the engine loads as a second model, if it drafts."""
+        return self.draft_model.shards if self.draft_model else (*filter(None, [self.draft]),)
 
     @property
     def path(self) -> Path:
@@ -140,6 +154,8 @@ def load_model(
         raise BadInput(
             f"{path} is a vision projector. Name the model itself, and give this file to --mmproj."
         )
+    if shards[0].header.metadata.get("general.type") == "adapter":
+        raise BadInput(f"{path} is a LoRA. Name the model itself, and give this file to --lora.")
     if shards[0].is_draft:
         raise BadInput(
             f"{path} only drafts for another model, and cannot run alone. Name the model itself."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tightfit.errors import BadInput
 from tightfit.model import drafts
+from tightfit.model.adapters import adapted_tensors
 from tightfit.model.attention import (
     ASSISTANT,
     COMPRESSING,
@@ -104,6 +105,8 @@ class Shape:
     ties_twice: bool = False  # it holds tied embeddings a second time even in RAM, unless mapped
     can_share_context: bool = True  # among slots, without changing what it computes
     no_drafts: str = _NO_BLOCK  # why there are no draft layers, if there are none
+    draft_model: "Shape | None" = None
+    adapters: tuple[tuple[Tensor, int], ...] = ()  # each adapted tensor, and its LoRAs' bytes
 
 
 def shape_of(model: Model) -> Shape:
@@ -146,6 +149,8 @@ def shape_of(model: Model) -> Shape:
         idle_caches=tuple(idle_caches(keys, range(main_blocks, blocks))),
         ties_twice=model.architecture == "gemma4",  # on engines before December 2026
         can_share_context=model.architecture != "minimax-m3",  # it would attend densely
+        draft_model=shape_of(model.draft_model) if model.draft_model else None,
+        adapters=adapted_tensors(model),
     )
     if not drafts.has_graph(model):
         reason = f"llama.cpp cannot draft with MTP for this architecture, {model.architecture}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tightfit.machine.cards import generation_of
 from tightfit.machine.link import link_bandwidth
 from tightfit.machine.machine import Gpu, Machine
+from tightfit.plan.caches import block_values
 from tightfit.settings import Settings
 
 _USUAL = {"RAM": 35e9, "GPU": 200e9, "disk": 1.5e9}
@@ -37,7 +38,7 @@ class Rates:
 
     def __init__(self, machine: Machine, settings: Settings) -> None:
         self._machine, self._settings = machine, settings
-        self._is_quantised = not {settings.kv_k, settings.kv_v} <= {"f16", "bf16", "f32"}
+        self._is_quantised = max(block_values(settings.kv_k), block_values(settings.kv_v)) > 1
         self.assumed: set[str] = set()
 
     def cpu(self) -> Processor:
