@@ -14,7 +14,14 @@ from tightfit.plan.caches import (
 from tightfit.plan.calibration import load_key
 from tightfit.plan.compute import Graph, graph_of, outputs_of
 from tightfit.plan.expert_cache import smallest_expert_cache
-from tightfit.plan.layout import HOST, Layout, draft_device, draft_file_bytes, layout_of
+from tightfit.plan.layout import (
+    HOST,
+    Layout,
+    cache_devices,
+    draft_device,
+    draft_file_bytes,
+    layout_of,
+)
 from tightfit.plan.plan import RAM, Budget, Tier
 from tightfit.plan.rig import Rig
 from tightfit.settings import Settings
@@ -59,9 +66,10 @@ class _Sizes:
         self.layout: Layout = layout_of(shape, settings, rig.gpus)
         self.key = load_key(settings) if rig.calibration.loads else ""
         self._graph = graph_of(shape, shape.layers, settings, rig.engine)
-        self._kv = extra_kv_bytes(shape, settings, self.layout.devices)
+        homes = cache_devices(settings, self.layout.devices)
+        self._kv = extra_kv_bytes(shape, settings, homes)
         self._state: Counter[int] = Counter()
-        for layer, device in zip(shape.layers, self.layout.devices, strict=False):
+        for layer, device in zip(shape.layers, homes, strict=False):
             if layer.key_width:
                 self._kv[device] += kv_bytes(layer, settings)
             self._state[device] += state_bytes(layer, settings)
@@ -113,6 +121,7 @@ class _Sizes:
         vision = self._vision(index)
         if not (weights or helps or vision or index in layout.devices):
             return Tier(rig.vram[index])
+        lacks_cache = cache_devices(settings, layout.devices) != layout.devices
         offloaded = len(layout.devices) - layout.devices.count(HOST)
         return Tier(
             capacity=rig.vram[index],
@@ -125,7 +134,7 @@ class _Sizes:
             compute=self._graph.on_device(
                 gpu.backend,
                 weights_copy=layout.largest_on_host if helps else 0,
-                cache_copy=helps and self._kv[HOST] > 0,
+                cache_copy=(helps or lacks_cache) and self._kv[HOST] > 0,
             )
             + self._pipeline(),
             draft=self._draft(index),

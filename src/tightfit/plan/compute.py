@@ -54,7 +54,8 @@ def graph_of(
     lean = engine.lean_buffers
     tokens = min(settings.ubatch, settings.batch, settings.total_context)
     kinds, mixing, recurrent, ffn = _summary(layers)
-    lengths = {cells(layer, settings) for layer in kinds}
+    # The layers with a window have a mask of their own, even if it is as long as the others'.
+    lengths = [size for _, size in {(bool(each.window), cells(each, settings)) for each in kinds}]
     if settings.flash_attention == "off":  # an f32 mask, and the scores of every head
         mask = host_mask = 4
         mixing += shape.heads * max(lengths, default=0)

@@ -63,6 +63,11 @@ def layer_devices(shape: Shape, settings: Settings, gpu_count: int) -> list[int]
     return [HOST] * (count - offloaded) + spread
 
 
+def cache_devices(settings: Settings, devices: list[int]) -> list[int]:
+    """Return where each layer's KV cache and recurrent state lie."""
+    return devices
+
+
 def draft_device(shape: Shape, devices: list[int]) -> int:
     """A draft file goes where the model's output is."""
     return devices[-1 if shape.draft_file else len(shape.layers)]

@@ -10,7 +10,7 @@ from itertools import pairwise
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Layer
 from tightfit.plan.caches import cells, kv_bytes, streams
-from tightfit.plan.layout import HOST, draft_device, layer_devices, placed_groups
+from tightfit.plan.layout import HOST, cache_devices, draft_device, layer_devices, placed_groups
 from tightfit.plan.plan import Budget, Speed
 from tightfit.plan.rates import Processor, Rates
 from tightfit.plan.rig import Rig
@@ -50,9 +50,10 @@ class Timing:
         self._values: Counter[tuple[int, bool]] = Counter()
         self._drafting: Counter[int] = Counter()  # bytes read for each drafted token, by device
         self._output = Counter({self._devices[-1]: shape.tied_bytes})
+        homes = cache_devices(settings, self._devices)
         self._layers = [
-            (layer, device, _cache_bytes_per_token(layer, settings))
-            for layer, device in zip(shape.layers, self._devices, strict=False)
+            (layer, device, home, _cache_bytes_per_token(layer, settings))
+            for layer, device, home in zip(shape.layers, self._devices, homes, strict=False)
         ]
         split_layers = set()
         for index, group, device in placed_groups(shape, settings, rig.gpus, self._devices):
@@ -160,10 +161,10 @@ class Timing:
     def _caches(self, tokens: float, depth: float) -> float:
         """Return the time for attention and for the recurrent states."""
         seconds = 0.0
-        for layer, home, cache_bytes in self._layers:
+        for layer, owner, home, cache_bytes in self._layers:
             attended = min(depth, layer.window or depth)
             read = cache_bytes * attended
-            device = self._computes(home, tokens)
+            device = self._computes(owner, tokens)
             processor, products = self._processor(device), layer.attention_products * attended
             each = max(
                 read / processor.bytes,
@@ -171,6 +172,7 @@ class Timing:
                 products * tokens / processor.batch_attention,
             )
             each += 2 * layer.state_bytes / processor.bytes
+            each += self._upload(2 * layer.state_bytes) if owner != home else 0
             seconds += each + (self._upload(read) if device != home else 0)
         return seconds
 

@@ -5,7 +5,14 @@ from dataclasses import replace
 
 from tightfit.plan.budget import gpu_tiers
 from tightfit.plan.caches import kv_bytes, state_bytes
-from tightfit.plan.layout import HOST, layer_count, layer_devices, loaded_layers, placed_groups
+from tightfit.plan.layout import (
+    HOST,
+    cache_devices,
+    layer_count,
+    layer_devices,
+    loaded_layers,
+    placed_groups,
+)
 from tightfit.plan.rig import Rig
 from tightfit.plan.search import last_true
 from tightfit.settings import Settings
@@ -94,7 +101,10 @@ def _split(rig: Rig, settings: Settings, pinned: frozenset[str]) -> Settings:
 def _layer_costs(rig: Rig, settings: Settings) -> list[int]:
     """The bytes that each offloaded layer brings to its GPU."""
     devices = layer_devices(rig.shape, replace(settings, tensor_split=()), 1)
-    costs = [kv_bytes(layer, settings) + state_bytes(layer, settings) for layer in rig.shape.layers]
+    costs = [
+        0 if home == HOST else kv_bytes(layer, settings) + state_bytes(layer, settings)
+        for layer, home in zip(rig.shape.layers, cache_devices(settings, devices), strict=False)
+    ]
     costs += [0] * (rig.shape.blocks - len(costs)) + [rig.shape.tied_bytes]
     for index, group, device in placed_groups(rig.shape, settings, rig.gpus, devices):
         if device != HOST:
