@@ -180,6 +180,13 @@ class Settings:
     )
     kv_k: str = _cache_type("-ctk --cache-type-k", "Type of the KV cache's keys.")
     kv_v: str = _cache_type("-ctv --cache-type-v", "Type of the KV cache's values.")
+    kv_offload: bool = _knob(
+        True,
+        "-kvo --kv-offload / -nkvo --no-kv-offload",
+        "Keep each layer's KV cache on its GPU, or all of them in RAM.",
+        embedded=Param("no_kv_offload", not_),
+        affects=Affects.PLACEMENT | Affects.BUFFERS,
+    )
     flash_attention: str = _knob(
         "auto",
         "-fa --flash-attn",

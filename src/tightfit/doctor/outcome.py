@@ -58,8 +58,6 @@ def outcome_of(launch: Launch, site: Site, model: Model | None) -> Outcome:
     if launch.fits_itself:
         settings = _fitted(launch, rig, settings, shortens=asked is None)
     budget = budget_of(rig, settings)
-    if "--no-kv-offload" in launch.others:
-        budget = _with_caches_in_ram(budget)
     reach = _reach(shape, settings)
     capped = settings.context if settings.context > round_up(reach, CELL_STEP) else 0
     settings = replace(settings, context=min(settings.context, reach))
@@ -79,12 +77,6 @@ def budget_of(rig: Rig, settings: Settings) -> Budget:
             mmap=False,
         ),
     )
-
-
-def _with_caches_in_ram(budget: Budget) -> Budget:
-    tiers = (budget.ram, *budget.gpus)
-    ram = replace(budget.ram, kv=sum(x.kv for x in tiers), state=sum(x.state for x in tiers))
-    return replace(budget, ram=ram, gpus=tuple(replace(x, kv=0, state=0) for x in budget.gpus))
 
 
 def _devices(launch: Launch, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:

@@ -65,7 +65,7 @@ def layer_devices(shape: Shape, settings: Settings, gpu_count: int) -> list[int]
 
 def cache_devices(settings: Settings, devices: list[int]) -> list[int]:
     """Return where each layer's KV cache and recurrent state lie."""
-    return devices
+    return devices if settings.kv_offload else [HOST] * len(devices)
 
 
 def draft_device(shape: Shape, devices: list[int]) -> int:
