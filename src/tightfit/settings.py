@@ -187,6 +187,14 @@ class Settings:
         embedded=Param("no_kv_offload", not_),
         affects=Affects.PLACEMENT | Affects.BUFFERS,
     )
+    swa_full: bool = _knob(
+        False,
+        "--swa-full",
+        "Cache every token of the layers with a sliding window, so that any edit can reuse them.",
+        embedded=Param("swa_full"),
+        affects=Affects.KV_STATE | Affects.PLACEMENT | Affects.BUFFERS,
+        cost=Cost.KV_TYPE,
+    )
     flash_attention: str = _knob(
         "auto",
         "-fa --flash-attn",

@@ -22,6 +22,10 @@ _LEAST_GAIN = FEWEST_TOKENS // 2
 _LONG_OPENING = 1024
 _LONG_GAP = 256
 _CHECKPOINTS_FOR_A_STOP = 6  # with fewer, those of the prompt's end push it out
+_WINDOW_ONLY = (
+    "With --swa-full, conversations are not saved: the engine would save only the last window, "
+    "and answer wrongly after going back in it. Leave the flag out to have them saved."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class Keeper:
         self.saver = Saver(transfer, warn)
         self._speeds = Speeds()
         self._kept_promises = self._broken_promises = 0
+        if transfer.settings.swa_full and transfer.has_windows:
+            self.saver.given_up = _WINDOW_ONLY
+            warn(_WINDOW_ONLY)
 
     async def prepare(self, slot: Slot, prompt: Prompt, room: int) -> Prepared:
         """`room` is what other slots leave of the context."""

@@ -54,6 +54,7 @@ class Transfer:
         is_sized = checkpoint_bytes(self._shape, self.settings) > 0
         self.rewinds = not is_sized and (self._shape.known or engine.process.log.rewinds)
         self.has_checkpoints = not self.rewinds and settings.checkpoints > 0
+        self.has_windows = any(layer.window for layer in self._shape.layers)
 
     def size_of(self, length: int) -> int:
         return state_size(self._shape, self.settings, length)

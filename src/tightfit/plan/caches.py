@@ -35,7 +35,7 @@ def cells(layer: Layer, settings: Settings) -> int:
 
 def rows(kv: Cache, settings: Settings) -> int:
     tokens = settings.context
-    if kv.window:
+    if kv.window and not settings.swa_full:
         sharing = settings.engine_slots if settings.shares_context and kv.unifies else 1
         tokens = min(tokens, kv.window * sharing + settings.ubatch)
     return round_up(-(-tokens // kv.stride), CELL_STEP)
@@ -78,7 +78,8 @@ def checkpoint_bytes(shape: Shape, settings: Settings) -> int:
     """
     windows = (kv for layer in shape.layers if layer.caches for kv in layer.kv if kv.window)
     sliding = sum(cache_bytes(kv, settings) for kv in windows)
-    own = sum(layer.state_bytes for layer in shape.layers) + sliding // settings.engine_slots
+    own = sum(layer.state_bytes for layer in shape.layers)
+    own += sliding // settings.engine_slots if own or not settings.swa_full else 0
     return own and own + draft_kv_bytes(shape, settings) // streams(settings)
 
 
