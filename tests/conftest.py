@@ -92,6 +92,11 @@ def gpt_oss(folder):
 
 
 @pytest.fixture(scope="session")
+def narrow(folder):
+    return models.narrow_moe(folder / "narrow-moe.gguf")
+
+
+@pytest.fixture(scope="session")
 def dense(folder):
     return models.dense(folder / "dense.gguf")
 
@@ -143,6 +148,14 @@ def uploading_server(llama_server, monkeypatch):
 def further_server(request):
     """Each llama-server in TIGHTFIT_TEST_MORE_SERVERS. In CI that is December 2026's."""
     return request.param or missing("an engine in TIGHTFIT_TEST_MORE_SERVERS")
+
+
+@pytest.fixture(params=["embedded", "TIGHTFIT_TEST_SERVER", "TIGHTFIT_TEST_MORE_SERVERS"])
+def each_engine(request):
+    """The embedded engine, build 9222 without its Vulkan device, and the December build."""
+    if request.param == "embedded":
+        return "embedded"
+    return os.environ.get(request.param, "").split(os.pathsep)[0] or missing(request.param)
 
 
 @pytest.fixture(scope="session")

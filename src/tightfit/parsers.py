@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ from tightfit.errors import BadInput
 from tightfit.units import MiB, parse_tokens
 
 ALL_LAYERS = 999
+_LONGEST_LIST = 32_768  # as that of a command on Windows
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(?==|\Z)", re.A)
 _SAMPLERS = {  # by their letters
     **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "y": "typ_p", "p": "top_p"},
@@ -200,6 +202,41 @@ def file(text: str) -> str:
     if not (path := Path(text).expanduser()).is_file():
         raise BadInput(f"There is no file {text!r}. Check the path.")
     return str(path.absolute())
+
+
+def devices(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not all(names) or ("none" in names and len(names) > 1):
+        raise BadInput(f"{text!r} is no list of devices. Write it like CUDA0,CUDA1, or none.")
+    return names
+
+
+def model_spec(text: str) -> str:
+    """Make a path absolute, and leave a model's name as it is."""
+    if not text.strip():
+        raise BadInput("It names no model. Give a .gguf file, or org/repo.")
+    return str(path.absolute()) if (path := Path(text).expanduser()).exists() else text
+
+
+def scaled_paths(text: str) -> tuple[tuple[str, float], ...]:
+    """Read PATH[:SCALE],... in which a path may have colons, and commas between quotes."""
+    items = [text]
+    if len(text) < _LONGEST_LIST and not os.path.isfile(_scaled_path(text)[0]):  # noqa: PTH113
+        items = next(csv.reader([" ".join(text.splitlines())]), None) or items
+    return tuple(_scaled_path(item.strip()) for item in items)
+
+
+def _scaled_path(text: str) -> tuple[str, float]:
+    scaled = re.fullmatch(r"(.+):([-+]?[\d.]+(?:e[-+]?\d+)?)", text, re.I)
+    return (scaled[1], real(-1000, 1000)(scaled[2])) if scaled else (text, 1.0)
+
+
+def adapters(text: str) -> tuple[tuple[str, float], ...]:
+    return tuple((file(path), scale) for path, scale in scaled_paths(text))
+
+
+def write_adapters(pairs: tuple[tuple[str, float], ...]) -> str:
+    return csv_row(path if scale == 1 else f"{path}:{scale}" for path, scale in pairs)
 
 
 def mebibytes(text: str) -> int | None:

@@ -11,9 +11,10 @@ from tightfit.units import MiB, parse_size, parse_tokens
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SPEC_TYPES = (
-    *("none", "draft-mtp"),
+    *("none", "draft-mtp", "draft-simple"),
     *("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"),
 )
+SPLIT_MODES = ("none", "layer", "row", "tensor")  # in the order of llama.cpp's numbers
 _BOTH, _NINFER = ("llama.cpp", "ninfer"), ("ninfer",)
 _INT32 = 2**31 - 1
 
@@ -43,6 +44,18 @@ def _cache_type(flags: str, help: str) -> Any:
         affects=Affects.BUFFERS | Affects.QUALITY,  # an Origin holds them apart from the rest
         group=Group.KV_TYPE,
         cost=Cost.KV_TYPE,
+    )
+
+
+def _draft_cache_type(half: str, help: str) -> Any:
+    return _knob(
+        "f16",
+        f"-ct{half}d --spec-draft-type-{half} --cache-type-{half}-draft",
+        help,
+        parsers.one_of(*KV_TYPES),
+        metavar="TYPE",
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
     )
 
 
@@ -109,6 +122,36 @@ class Settings:
         passed=Passed.NEVER,
         embedded=INDIRECT,
         affects=Affects.BUFFERS,
+    )
+    devices: tuple[str, ...] = _knob(
+        (),
+        "-dev --device",
+        "The GPUs to use, by the names that `tightfit engine` lists; or none.",
+        parsers.devices,
+        metavar="NAME,NAME",
+        write=",".join,
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
+    )
+    split_mode: str = _knob(
+        "layer",
+        "-sm --split-mode",
+        "How several GPUs divide the model; none uses only the main GPU.",
+        parsers.one_of(*SPLIT_MODES),
+        metavar="|".join(SPLIT_MODES),
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT | Affects.BUFFERS,
+    )
+    main_gpu: int = _knob(
+        0,
+        "-mg --main-gpu",
+        "The GPU that `-sm none` uses, counted from 0.",
+        parsers.whole(0, 127),
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
     )
     gpu_layers: int = _layers(
         0,
@@ -333,8 +376,8 @@ class Settings:
     )
     draft_tokens: int = _knob(
         0,
-        "--spec-draft-n-max",
-        "Tokens that MTP drafts at a time.",
+        "--draft --draft-n --draft-max --spec-draft-n-max",
+        "Tokens that are drafted at a time.",
         parsers.whole(0, 64),
         engines=_BOTH,
         embedded=Param("speculative.draft.n_max", lambda tokens: tokens or None),
@@ -360,6 +403,66 @@ class Settings:
         parsers.whole(1, 2**20, ("-1",)),
         embedded=Param("image_max_tokens"),
         affects=Affects.KV_STATE,
+    )
+    draft_model: str | None = _knob(
+        None,
+        "-md -hfd -hfrd --hf-repo-draft --spec-draft-hf --spec-draft-model --model-draft",
+        "A small model to draft with, named as MODEL is; or an MTP file.",
+        parsers.model_spec,
+        metavar="MODEL",
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
+        cost=Cost.DRAFTS,
+    )
+    draft_gpu_layers: int | None = _knob(
+        None,
+        "-ngld --spec-draft-ngl --n-gpu-layers-draft --gpu-layers-draft",
+        "The draft's layers on the GPU. Default: all, if they fit.",
+        parsers.gpu_layers,
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
+        cost=Cost.PLACEMENT,
+    )
+    draft_devices: tuple[str, ...] = _knob(
+        (),
+        "-devd --spec-draft-device --device-draft",
+        "The draft's GPU, or none. Default: the one with the model's last layer.",
+        parsers.devices,
+        metavar="NAME",
+        write=",".join,
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.PLACEMENT,
+    )
+    draft_kv_k: str = _draft_cache_type("k", "Type of the keys in the draft's KV cache.")
+    draft_kv_v: str = _draft_cache_type("v", "Type of the values in the draft's KV cache.")
+    fewest_draft_tokens: int | None = _knob(
+        None,
+        "--draft-min --draft-n-min --spec-draft-n-min",
+        "A draft of fewer tokens than this is not checked.",
+        parsers.whole(0, 64),
+        embedded=Param("speculative.draft.n_min"),
+    )
+    draft_min_p: float | None = _knob(
+        None,
+        "--draft-p-min --spec-draft-p-min",
+        "A draft ends at a token that is less likely than this.",
+        parsers.real(0, 1),
+        embedded=Param("speculative.draft.p_min"),
+    )
+    adapters: tuple[tuple[str, float], ...] = _knob(
+        (),
+        "--lora-scaled --lora",
+        "A LoRA for the model, with a scale of 1 unless one follows; repeatable.",
+        parsers.adapters,
+        metavar="FILE[:SCALE]",
+        write=parsers.write_adapters,
+        repeats=True,
+        passed=Passed.NEVER,
+        embedded=INDIRECT,
+        affects=Affects.KV_STATE | Affects.PLACEMENT | Affects.BUFFERS,
     )
     vision_tokens: int | None = _knob(
         None,
@@ -693,6 +796,10 @@ class Settings:
     @property
     def shares_context(self) -> bool:
         return self.kv_unified or self.side_slot
+
+    @property
+    def mtp_tokens(self) -> int:
+        return 0 if self.spec_type == "draft-simple" else self.draft_tokens
 
     @property
     def paged(self) -> bool:

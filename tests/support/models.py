@@ -159,6 +159,16 @@ def lora(path, base, adapts=".weight", rank=4, seed=0, architecture=None):
     return path
 
 
+def twin(path, base, differs):
+    """A copy of `base` in which the F32 tensors whose names hold `differs` are a little smaller."""
+    data = bytearray(base.read_bytes())
+    for name, tensor in load_model(base).tensors.items():
+        if differs in name:
+            np.frombuffer(data, np.float32, tensor.size // 4, tensor.offset)[:] *= 0.7
+    path.write_bytes(data)
+    return path
+
+
 def unknown_to_the_wheel(path):
     """A dense model of an architecture that the December 2026 source has and the wheel lacks."""
     width, hidden = 128, 256

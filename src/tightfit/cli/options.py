@@ -9,6 +9,7 @@ import click
 
 from tightfit.engine.catalogue import named_driver
 from tightfit.errors import BadInput
+from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
 from tightfit.model.model import Model, load_projector
 from tightfit.parsers import ALL_LAYERS, one_of, whole
@@ -169,4 +170,5 @@ class Request:
         projector = self.projector and load_projector(self.projector)
         with terminal_progress() as progress:
             model = locate(self.spec, progress, download=download)
+            model = with_companions(model, self.goal.pinned, progress, download=download)
         return replace(model, projector=projector) if projector else model

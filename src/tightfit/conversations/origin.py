@@ -43,6 +43,9 @@ def origin_of(
 ) -> Origin:
     """`version` and `program` are the engine's."""
     projector = model.projector
+    if model.adapters:  # which count by their contents, wherever they lie
+        pairs = zip(model.adapters, settings.adapters, strict=True)
+        settings = replace(settings, adapters=tuple((x.digest, scale) for x, (_, scale) in pairs))
     later = {*affecting(Affects.KV_STATE)} - {*_FORMAT_1, *_IN_FREQUENCY_SCALE}
     setup = (
         version,

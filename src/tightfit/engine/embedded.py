@@ -11,13 +11,13 @@ from tightfit.engine.api import Api
 from tightfit.engine.command import Command
 from tightfit.engine.driver import HOST, Description, Launch
 from tightfit.engine.failures import diagnose
-from tightfit.engine.flags import all_overrides, draft_gpu_layers
+from tightfit.engine.flags import all_overrides, draft_device_name, draft_gpu_layers, main_gpu
 from tightfit.machine.machine import Gpu
 from tightfit.model.model import POOLINGS
 from tightfit.model.quants import QUANTS
 from tightfit.native.library import kernels_obstacle, library_obstacle
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.settings import KNOBS, Settings, spell
+from tightfit.settings import KNOBS, SPLIT_MODES, Settings, spell
 from tightfit.text import read_text
 
 NOTHING_TO_ATTACH_TO = "on Windows the embedded engine has nothing to attach to"
@@ -54,6 +54,7 @@ class EmbeddedDriver:
             no_pager=hidden or library_obstacle(),
             gpu_expert_cache=True,
             no_kernels=hidden or kernels_obstacle(),
+            takes_device_list=False,
             lacks=LACKS,
         )
         devices = tuple(Gpu(**device) for device in answer["devices"])
@@ -70,6 +71,7 @@ class EmbeddedDriver:
             "params": engine_params(launch) | door,
             "alias": launch.alias,
             "spec_type": launch.plan.settings.spec_type,
+            "adapters": launch.plan.settings.adapters,
             "library": launch.loads_library,
         }
         return self._child("serve", json.dumps(job).encode())
@@ -92,6 +94,8 @@ def engine_params(launch: Launch) -> dict[str, Any]:
         "mmproj.path": str(model.projector.path) if model.projector and settings.vision else None,
         "cache_type_k": QUANTS[settings.kv_k].number,
         "cache_type_v": QUANTS[settings.kv_v].number,
+        "speculative.draft.cache_type_k": QUANTS[settings.draft_kv_k].number,
+        "speculative.draft.cache_type_v": QUANTS[settings.draft_kv_v].number,
         "embedding": bool(settings.pooling),
         "pooling_type": POOLINGS.get(str(settings.pooling)),
         "load_mode": int(settings.mmap),
@@ -108,8 +112,9 @@ def engine_params(launch: Launch) -> dict[str, Any]:
     }
     if settings.chat_template:
         params["chat_template"] = read_text(Path(settings.chat_template))
-    if model.draft and settings.draft_tokens:
-        params["speculative.draft.mparams.path"] = str(model.draft.path)
+    if model.draft_files and settings.draft_tokens:
+        params["speculative.draft.mparams.path"] = str(model.draft_files[0].path)
+        params["speculative.draft.devices"] = draft_device_name(launch.plan)
         params["speculative.draft.n_gpu_layers"] = draft_gpu_layers(launch.plan)
     return {name: value for name, value in params.items() if value is not None}
 
@@ -127,7 +132,12 @@ def _direct_params(settings: Settings) -> dict[str, Any]:
 
 def _device_params(plan: Plan) -> dict[str, Any]:
     """The binding takes no list of devices. It can use one GPU or none, or else all of its own."""
-    _, used = plan.for_the_engine()
-    if len(used) > 1:
-        return {"tensor_split": [*plan.settings.tensor_split, *[0] * _MOST_DEVICES][:_MOST_DEVICES]}
-    return {"split_mode": _NO_SPLIT, "main_gpu": plan.machine.gpus.index(used[0]) if used else -1}
+    (settings, used), machine = plan.for_the_engine(), plan.machine
+    offered = machine.offered or tuple(gpu.device for gpu in machine.gpus)
+    if len(used) < 2:
+        return {"split_mode": _NO_SPLIT, "main_gpu": offered.index(used[0].device) if used else -1}
+    shares = {"tensor_split": [*plan.settings.tensor_split, *[0] * _MOST_DEVICES][:_MOST_DEVICES]}
+    if (main := main_gpu(plan)) is None:
+        return shares
+    mode = SPLIT_MODES.index(settings.split_mode)
+    return shares | {"split_mode": mode, "main_gpu": offered.index(used[main].device)}

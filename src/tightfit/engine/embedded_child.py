@@ -39,6 +39,8 @@ def serve(xllamacpp: Any) -> None:
         *owners, name = path.split(".")
         setattr(reduce(getattr, owners, params), name, value)
     params.model_alias = {job["alias"]}
+    adapter = xllamacpp.xllamacpp.CommonAdapterLoraInfo
+    params.lora_adapters = [adapter(path, scale) for path, scale in job["adapters"]]
     spec_type = "COMMON_SPECULATIVE_TYPE_" + job["spec_type"].upper().replace("-", "_")
     params.speculative.types = [xllamacpp.common_speculative_type[spec_type]]
     with suppress(RuntimeError):  # always the same words; the cause is in the log

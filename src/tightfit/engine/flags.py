@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tightfit.errors import BadInput
 from tightfit.knob import Knob, Passed
 from tightfit.model.model import Model
-from tightfit.parsers import ALL_LAYERS, flag_in
+from tightfit.parsers import ALL_LAYERS, csv_row, flag_in
 from tightfit.plan.layout import FFN_PATTERN, MOE_PATTERN
 from tightfit.plan.plan import Plan
 from tightfit.settings import KNOBS, Settings, spell
@@ -30,7 +30,8 @@ class Dialect:
         return self._flags is None or flag in self._flags
 
     def first_of(self, flags: Sequence[str]) -> str | None:
-        long_first = sorted(flags, key=lambda flag: not flag.startswith("--"))
+        # Current builds list the older --draft flags, but only to refuse them.
+        long_first = sorted(flags, key=lambda x: not x.startswith("--") or x.startswith("--draft"))
         return next(filter(self.has, long_first), None)
 
     def require(self, *flags: str) -> str:
@@ -60,9 +61,14 @@ def server_flags(
         if plan.family in knob.engines and name not in lacking and (gpus or not knob.gpu_only):
             flags += _knob(name, settings, dialect)
 
-    if model.draft and settings.draft_tokens:
-        flags.append(Flag(dialect.require("--model-draft"), str(model.draft.path)))
+    if (main := main_gpu(plan)) is not None:
+        flags += Flag("--split-mode", settings.split_mode), Flag("--main-gpu", str(main))
+    if model.draft_files and settings.draft_tokens:
+        flags.append(Flag(dialect.require("--model-draft"), str(model.draft_files[0].path)))
         flags.append(Flag(dialect.require("--gpu-layers-draft"), str(draft_gpu_layers(plan))))
+        if device := draft_device_name(plan):
+            flags.append(Flag(dialect.require("--device-draft"), device))
+    flags += _adapter_flags(settings)
     if settings.pooling:
         flags.append(Flag("--embeddings"))
     if dialect.has("--load-mode"):
@@ -75,9 +81,40 @@ def server_flags(
 
 
 def draft_gpu_layers(plan: Plan) -> int:
-    """A draft file goes whole to the GPU if the model's output does, which is the first to go."""
-    settings, gpus = plan.for_the_engine()
-    return ALL_LAYERS if gpus and settings.gpu_layers else 0
+    """An MTP file is not divided."""
+    asked = None if plan.settings.mtp_tokens else plan.settings.draft_gpu_layers
+    return (asked or ALL_LAYERS) if plan.draft_gpu else 0
+
+
+def draft_device_name(plan: Plan) -> str | None:
+    """Return None where the draft can inherit the model's devices."""
+    own = (plan.draft_gpu,) if plan.draft_gpu else ()
+    if own == plan.for_the_engine()[1]:
+        return None
+    return own[0].device if own else "none"
+
+
+def main_gpu(plan: Plan) -> int | None:
+    """Return its place among the GPUs in use, if those cut up every tensor between them."""
+    settings, used = plan.for_the_engine()
+    if settings.split_mode not in ("row", "tensor") or len(used) < 2:
+        return None
+    main = plan.machine.gpus[min(settings.main_gpu, len(plan.machine.gpus) - 1)]
+    return used.index(main) if main in used else 0
+
+
+def flags_carry_scales(settings: Settings) -> bool:
+    """llama-server splits --lora-scaled at every colon, even at that of a drive."""
+    paths, scales = zip(*settings.adapters, strict=True) if settings.adapters else ((), ())
+    return {*scales} <= {1} or ":" not in "".join(paths)
+
+
+def _adapter_flags(settings: Settings) -> Iterator[Flag]:
+    """Yield one flag for all, since a preset keeps only the last of each name."""
+    if flags_carry_scales(settings) and any(scale != 1 for _, scale in settings.adapters):
+        yield Flag("--lora-scaled", csv_row(f"{path}:{x}" for path, x in settings.adapters))
+    elif settings.adapters:
+        yield Flag("--lora", csv_row(path for path, _ in settings.adapters))
 
 
 def _knob(name: str, settings: Settings, dialect: Dialect) -> Iterator[Flag]:

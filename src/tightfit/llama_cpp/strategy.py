@@ -34,7 +34,8 @@ class LlamaStrategy:
         cards = nvidia_cards()  # before the engine wakes them, and takes memory for that
         choice = choose_engine(setup.engine, setup.rpc, needs=goal.changed)
         gpus = usable_gpus(choice.description.devices, cards)
-        idle = cards if all(gpu.remote for gpu in gpus) and goal.vram != 0 else ()
+        wants_cards = goal.vram != 0 and goal.pinned.get("devices") != ("none",)
+        idle = cards if all(gpu.remote for gpu in gpus) and wants_cards else ()
         machine, notices = allowed(probe(model.path, gpus), goal), choice.broken
         if idle and not notices:
             advice = None if setup.engine else advice_once_installed()
@@ -69,7 +70,8 @@ class LlamaStrategy:
             yield f"-ub {settings.ubatch}"
         yield f"{settings.threads} thread{'s' * (settings.threads > 1)}"
         if settings.spec_type != "none":
-            yield f"drafts by {settings.spec_type.removeprefix('draft-')}"
+            kind = settings.spec_type.removeprefix("draft-")
+            yield f"drafts by {'a second model' if kind == 'simple' else kind}"
         yield f"kernels {'on' if settings.kernels else 'off'}"
         yield f"pager {'on' if settings.paged else 'off'}"
 

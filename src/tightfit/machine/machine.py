@@ -54,6 +54,7 @@ class Machine:
     disk: Disk = Disk()
     in_container: bool = False  # a cgroup, not the hardware, sets `ram`
     all_cores: int | None = None  # with the efficiency cores; None for as many as `cores`
+    offered: tuple[str, ...] = ()  # the names of all the GPUs, where flags chose among them
 
     @property
     def is_on_windows(self) -> bool:

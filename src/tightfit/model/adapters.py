@@ -2,7 +2,9 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
 from tightfit.errors import BadInput
 from tightfit.model.header import MAGIC, Header, Tensor, describe_foreign, opened, read_header
@@ -28,7 +30,8 @@ def open_adapter(path: Path, model: Model) -> Adapter:
                 "Use the model that it was trained on."
             )
         file.seek(0)
-        return Adapter(path.absolute(), header, hashlib.file_digest(file, "sha256").hexdigest())
+        digest = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
+    return Adapter(path.absolute(), header, digest)
 
 
 def adapted_tensors(model: Model) -> tuple[tuple[Tensor, int], ...]:

@@ -12,6 +12,7 @@ from tightfit.model.header import LongArray, read_header, read_strings
 from tightfit.model.locate import locate
 from tightfit.model.model import File, Model
 from tightfit.model.progress import SILENT, Progress
+from tightfit.model.shape import shape_of
 
 _TOKENS = "tokenizer.ggml.tokens"
 # The engine's own rules: the sizes may differ by padding, and the first tokens by their names.
@@ -25,6 +26,8 @@ def with_companions(
     if type(model) is not Model:
         return model
     if spec := pinned.get("draft_model"):
+        if pinned.get("pooling", model.pooling):
+            raise BadInput(f"{model.name} writes no text, so it has no use for -md. Leave it out.")
         path = Path(spec).expanduser()
         file = File(path.absolute(), read_header(path)) if _is_gguf(path) else None
         if file and file.is_draft:
@@ -65,7 +68,16 @@ def _checked(draft: Model, model: Model) -> Model:
             f"{draft.name} cannot draft for {model.name}, because their vocabularies differ: "
             f"{mismatch}. Give -md a small model of the same family."
         )
+    if _is_recurrent(draft) and not _is_recurrent(model):
+        raise BadInput(
+            f"{draft.name} has a recurrent state and {model.name} has none, and llama.cpp crashes "
+            "on such a pair at the first rejected draft. Give -md a model without that state."
+        )
     return Model(draft.name, draft.shards)
+
+
+def _is_recurrent(model: Model) -> bool:
+    return any(layer.state_bytes for layer in shape_of(model).layers)
 
 
 def _vocabulary_mismatch(draft: Model, model: Model) -> str | None:

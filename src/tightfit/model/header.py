@@ -71,7 +71,7 @@ def read_header(path: Path) -> Header:
 def read_strings(path: Path, key: str) -> list[str]:
     """Return a whole array of strings, of which a Header keeps only the length."""
     with opened(path) as file:
-        reader = _Reader(file, path.stat().st_size, str(path))
+        reader = _Reader(file, path.stat().st_size, str(path), {})
         reader.check_format()
         reader.count("tensors", _MOST_ENTRIES)
         for _ in range(reader.count("metadata keys", _MOST_ENTRIES)):

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.caches import (
     checkpoint_bytes,
     draft_kv_bytes,
@@ -17,6 +18,8 @@ from tightfit.plan.expert_cache import smallest_expert_cache
 from tightfit.plan.layout import (
     HOST,
     Layout,
+    adapter_bytes,
+    by_shares,
     cache_devices,
     draft_device,
     draft_file_bytes,
@@ -40,6 +43,10 @@ _DRIVER_ON_HOST = 400 * MiB
 _DRIVER_ON_GPU = {"Vulkan": 100 * MiB, "RPC": 0}
 _CUDA_ON_GPU = 300 * MiB
 _VISION_COMPUTE = 512 * MiB
+_NOT_INHERITED = (
+    *("cpu_moe_layers", "cpu_ffn_layers", "tensor_split", "tensor_overrides", "split_mode"),
+    *("expert_cache", "gpu_expert_cache", "spec_type", "draft_tokens", "adapters", "vision"),
+)
 
 
 def budget_for(rig: Rig, settings: Settings) -> Budget:
@@ -60,6 +67,16 @@ def gpu_tiers(rig: Rig, settings: Settings) -> tuple[Tier, ...]:
     return _Sizes(rig, settings).gpus()
 
 
+def draft_as_a_model(rig: Rig, settings: Settings, home: int) -> tuple[Rig, Settings]:
+    """Return the draft model on its device, with the settings that it inherits and its own."""
+    assert rig.shape.draft_model
+    cards = slice(0) if home == HOST else slice(home, home + 1)
+    own = Rig(rig.shape.draft_model, rig.gpus[cards], rig.ram, rig.vram[cards], rig.engine)
+    defaults = {name: getattr(Settings, name) for name in _NOT_INHERITED}
+    layers = settings.draft_gpu_layers or ALL_LAYERS
+    return own, replace(draft_settings(settings), **defaults, gpu_layers=layers)
+
+
 class _Sizes:
     def __init__(self, rig: Rig, settings: Settings) -> None:
         self._rig, self._settings, shape = rig, settings, rig.shape
@@ -73,6 +90,10 @@ class _Sizes:
             if layer.key_width:
                 self._kv[device] += kv_bytes(layer, settings)
             self._state[device] += state_bytes(layer, settings)
+        if settings.split_mode == "tensor":
+            self._kv, self._state = by_shares(self._kv, settings), by_shares(self._state, settings)
+        self._adapters = adapter_bytes(shape, settings, rig.gpus)
+        self._drafts = self._draft_bytes()
         # The first card also computes prompts for the layers in RAM, on copies of their weights.
         self._helper = rig.first_card if settings.op_offload else None
         on_gpu = rig.gpus and settings.vision_on_gpu
@@ -96,7 +117,8 @@ class _Sizes:
             kv=self._kv[HOST],
             state=self._state[HOST],
             compute=self._host_compute(self._graph) + self._pipeline(),
-            draft=self._draft(HOST),
+            draft=self._drafts[HOST],
+            adapters=self._adapters[HOST],
             vision=self._vision(HOST),
             repack=shape.largest_tensor if settings.repack else 0,  # it passes through a buffer
             checkpoints=checkpoint_bytes(shape, settings)
@@ -118,9 +140,10 @@ class _Sizes:
         gpu = rig.gpus[index]
         weights = layout.inputs[index] + layout.dense[index] + layout.experts[index]
         helps = index == self._helper
-        vision = self._vision(index)
+        vision, driver = self._vision(index), _DRIVER_ON_GPU.get(gpu.backend, _CUDA_ON_GPU)
         if not (weights or helps or vision or index in layout.devices):
-            return Tier(rig.vram[index])
+            draft = self._drafts[index]
+            return Tier(rig.vram[index], draft=draft, other=driver if draft else 0)
         lacks_cache = cache_devices(settings, layout.devices) != layout.devices
         offloaded = len(layout.devices) - layout.devices.count(HOST)
         return Tier(
@@ -137,9 +160,10 @@ class _Sizes:
                 cache_copy=(helps or lacks_cache) and self._kv[HOST] > 0,
             )
             + self._pipeline(),
-            draft=self._draft(index),
+            draft=self._drafts[index],
+            adapters=self._adapters[index],
             vision=vision,
-            other=_DRIVER_ON_GPU.get(gpu.backend, _CUDA_ON_GPU),
+            other=driver,
         )
 
     def _host_compute(self, graph: Graph) -> int:
@@ -158,17 +182,28 @@ class _Sizes:
         whole = len(in_use) > 1 and HOST not in self.layout.devices and not moved
         return 3 * self._graph.inputs if whole and settings.pipeline else 0
 
-    def _draft(self, device: int) -> int:
-        rig, shape = self._rig, self._rig.shape
-        if not self._settings.draft_tokens:
-            return 0
-        graph = graph_of(shape, shape.draft_layers, draft_settings(self._settings), rig.engine)
-        home = draft_device(shape, self.layout.devices)
-        weights = draft_file_bytes(shape, home)[device]
-        if device != home:
-            return weights + (graph.inputs if device == HOST else 0)
-        backend = "CPU" if device == HOST else rig.gpus[device].backend
-        return weights + draft_kv_bytes(shape, self._settings) + graph.on_device(backend)
+    def _draft_bytes(self) -> Counter[int]:
+        rig, settings, shape = self._rig, self._settings, self._rig.shape
+        if not settings.draft_tokens:
+            return Counter()
+        home = draft_device(shape, settings, rig.gpus, self.layout.devices)
+        if settings.spec_type == "draft-simple":
+            return self._draft_model_bytes(home)
+        graph = graph_of(shape, shape.draft_layers, draft_settings(settings), rig.engine)
+        sizes = draft_file_bytes(shape, home)
+        sizes[cache_devices(settings, [home])[0]] += draft_kv_bytes(shape, settings)
+        sizes[home] += graph.on_device("CPU" if home == HOST else rig.gpus[home].backend)
+        sizes[HOST] += 0 if home == HOST else graph.inputs
+        return sizes
+
+    def _draft_model_bytes(self, home: int) -> Counter[int]:
+        rig, settings = draft_as_a_model(self._rig, self._settings, home)
+        own = _Sizes(rig, settings)
+        # A checkpoint of each model takes back the drafts that its state cannot forget.
+        sizes = self._state + Counter({HOST: _PER_VOCABULARY_ENTRY * rig.shape.vocabulary})
+        for device, tier in zip((HOST, home), (own.ram(), *own.gpus()), strict=False):
+            sizes[device] += tier.weights + tier.kv + 2 * tier.state + tier.compute
+        return sizes
 
     def _vision(self, device: int) -> int:
         runs_here = self._settings.vision and device == self._vision_device

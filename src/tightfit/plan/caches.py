@@ -67,8 +67,8 @@ def extra_kv_bytes(shape: Shape, settings: Settings, devices: Sequence[int]) -> 
 
 
 def state_bytes(layer: Layer, settings: Settings) -> int:
-    """Each draft token keeps a copy of the state, to go back to if it is rejected."""
-    return layer.state_bytes * settings.engine_slots * (1 + settings.draft_tokens)
+    """Each token that MTP drafts keeps a copy of the state, to go back to if it is rejected."""
+    return layer.state_bytes * settings.engine_slots * (1 + settings.mtp_tokens)
 
 
 def checkpoint_bytes(shape: Shape, settings: Settings) -> int:
@@ -84,10 +84,12 @@ def checkpoint_bytes(shape: Shape, settings: Settings) -> int:
 
 
 def draft_settings(settings: Settings) -> Settings:
-    """MTP runs in a second context, whose cache is f16."""
-    return replace(settings, kv_k="f16", kv_v="f16")
+    """Drafts are made in a second context, whose cache has types of its own."""
+    return replace(settings, kv_k=settings.draft_kv_k, kv_v=settings.draft_kv_v)
 
 
 def draft_kv_bytes(shape: Shape, settings: Settings) -> int:
-    layers = shape.draft_layers if settings.draft_tokens else ()
+    layers = shape.draft_layers if settings.mtp_tokens else ()
+    if shape.draft_model and settings.spec_type == "draft-simple":
+        layers = shape.draft_model.layers
     return sum(kv_bytes(layer, draft_settings(settings)) for layer in layers)

@@ -19,6 +19,7 @@ class Sacrifice:
     code: str
     steps: tuple[Mapping[str, Any], ...]  # ever more frugal values for the same settings
     describe: Callable[[Settings, Settings], str]  # the better settings, and those planned
+    applies: Callable[[Shape], object] = lambda shape: True
 
     @property
     def names(self) -> set[str]:
@@ -27,6 +28,7 @@ class Sacrifice:
     def options(self, shape: Shape, settings: Settings, wished: Settings) -> list[Settings]:
         """`settings` with the wished values, and then with each step that the model allows."""
         steps = [{name: getattr(wished, name) for name in self.names}, *self.steps]
+        steps = steps if self.applies(shape) else steps[:1]
         changed = (replace(settings, **step) for step in steps)
         return [option for option in changed if not cache_type_obstacle(shape, option)]
 
@@ -60,6 +62,12 @@ SACRIFICES = (
         lambda *_: "Only one checkpoint is kept, so an edited conversation is read again.",
     ),
     VISION_ON_CPU,
+    Sacrifice(
+        "draft-on-cpu",
+        ({"draft_gpu_layers": 0},),
+        lambda *_: "The draft model runs on the CPU.",
+        lambda shape: shape.draft_model,
+    ),
     DRAFTS,
     KV_TYPE,
     Sacrifice("vision", ({"vision": False},), lambda *_: "The model cannot see images."),

@@ -45,7 +45,7 @@ class Layout:
 
 def loaded_layers(shape: Shape, settings: Settings) -> tuple[Layer, ...]:
     """Those of the model's own file. A draft file is neither divided nor paged."""
-    with_drafts = (settings.draft_tokens or shape.drafts_always_loaded) and not shape.draft_file
+    with_drafts = (settings.mtp_tokens or shape.drafts_always_loaded) and not shape.draft_file
     return shape.layers + (shape.draft_layers if with_drafts else ())
 
 
@@ -68,9 +68,39 @@ def cache_devices(settings: Settings, devices: list[int]) -> list[int]:
     return devices if settings.kv_offload else [HOST] * len(devices)
 
 
-def draft_device(shape: Shape, devices: list[int]) -> int:
-    """A draft file goes where the model's output is."""
-    return devices[-1 if shape.draft_file else len(shape.layers)]
+def draft_device(shape: Shape, settings: Settings, gpus: Sequence[Gpu], devices: list[int]) -> int:
+    """A draft in a file of its own goes where the model's output is, unless a flag places it."""
+    if not (shape.draft_file or settings.spec_type == "draft-simple"):
+        return devices[len(shape.layers)]
+    if settings.draft_gpu_layers == 0 or not gpus:
+        return HOST
+    if settings.draft_devices:
+        return _index_of(settings.draft_devices[0], gpus)
+    if devices[-1] == HOST and settings.draft_gpu_layers and model_gpu_count(settings, gpus):
+        return 0
+    return devices[-1]
+
+
+def model_gpu_count(settings: Settings, gpus: Sequence[Gpu]) -> int:
+    """Count the GPUs that the model may use. One that is only for its draft comes after them."""
+    if settings.devices == ("none",):
+        return 0
+    named = 1 if settings.split_mode == "none" else len(settings.devices)
+    return min(named or len(gpus), len(gpus))
+
+
+def adapter_bytes(
+    shape: Shape, settings: Settings, gpus: Sequence[Gpu], share_of_experts: float = 1
+) -> Counter[int]:
+    """Count the LoRAs by device. Each lies with the tensor that it adapts, but is never paged."""
+    sizes: Counter[int] = Counter()
+    if shape.adapters and settings.adapters:
+        devices = tensor_devices(shape, settings, gpus)
+        devices |= {tensor.name: HOST for tensor in inputs_in_ram(shape, settings, gpus)}
+        for tensor, size in shape.adapters:
+            share = share_of_experts if holds_experts(tensor) else 1
+            sizes[devices.get(tensor.name, HOST)] += int(size * share)
+    return sizes
 
 
 def draft_file_bytes(shape: Shape, home: int) -> Counter[int]:
@@ -93,12 +123,21 @@ def layout_of(shape: Shape, settings: Settings, gpus: Sequence[Gpu]) -> Layout:
             largest = max(largest, group.largest)
     if devices[-1] != HOST:
         dense[devices[-1]] += shape.tied_bytes
+    if settings.split_mode in ("row", "tensor"):
+        dense, experts = (by_shares(sizes, settings) for sizes in (dense, experts))
     inputs: Counter[int] = Counter()
     for tensor in shape.inputs:
         inputs[_index_of(_forced(tensor, settings.tensor_overrides), gpus)] += tensor.size
     if devices[-1] == HOST and shape.ties_twice and not settings.mmap:
         inputs[HOST] += shape.tied_bytes
     return Layout(devices, inputs, dense, experts, largest)
+
+
+def by_shares(sizes: Counter[int], settings: Settings) -> Counter[int]:
+    """Give each GPU its share of all that is on GPUs, as when every tensor is cut up."""
+    shares, on_gpus = settings.tensor_split or (1,), sizes.total() - sizes[HOST]
+    parts = {index: int(on_gpus * share / sum(shares)) for index, share in enumerate(shares)}
+    return Counter({HOST: sizes[HOST], **parts})
 
 
 def placed_groups(

@@ -8,7 +8,7 @@ from tightfit.model.shape import Shape
 from tightfit.parsers import flag_in
 from tightfit.plan.plan import RAM, Capabilities, Plan
 from tightfit.plan.rig import vram_capacities
-from tightfit.settings import Goal, as_flags
+from tightfit.settings import KNOBS, Goal, as_flags
 from tightfit.units import MiB, format_size
 
 _SLOW_DISK = 300e6
@@ -113,7 +113,7 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
         or settings.cpu_ffn_layers
         or settings.gpu_layers <= len(shape.layers)
     )
-    if in_ram and not (settings.op_offload or "op_offload" in goal.pinned):
+    if in_ram and not (settings.op_offload or {"op_offload", "draft_devices"} & {*goal.pinned}):
         yield "There is no VRAM to copy weights into, so the CPU reads prompts for those in RAM."
     if budget.gpus and settings.kv_k != settings.kv_v:
         yield "With unequal K and V types, most GPU builds compute attention on the CPU."
@@ -143,6 +143,7 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
             if settings.vision
             else "No vision projector is loaded, so the limits on pictures do nothing."
         )
+    yield from _unused_flags(shape, plan, goal)
     wants_pager = goal.pager and (budget.experts_on_disk or "expert_cache" in goal.pinned)
     if engine.no_pager and wants_pager:
         yield f"Running on plain mmap, without the pager: {engine.no_pager}."
@@ -151,6 +152,28 @@ def notices(shape: Shape, plan: Plan, goal: Goal, engine: Capabilities) -> Itera
         yield f"Running without tightfit's CPU operators: {engine.no_kernels}."
     if budget.experts_on_disk:
         yield from _disk_notices(plan, goal)
+
+
+def _unused_flags(shape: Shape, plan: Plan, goal: Goal) -> Iterator[str]:
+    settings = plan.settings
+
+    def given(*names: str) -> str:
+        return " and ".join(KNOBS[name].flags[-1] for name in names if name in goal.pinned)
+
+    places = "draft_gpu_layers", "draft_devices"
+    others = "draft_model", "draft_kv_k", "draft_kv_v", "fewest_draft_tokens", "draft_min_p"
+    if not settings.draft_tokens and (flags := given(*others, *places)):
+        yield f"Neither a draft model nor MTP is used, so nothing comes of {flags}."
+    elif settings.mtp_tokens and not shape.draft_file and (flags := given(*places)):
+        yield f"This model's MTP block lies with its last layer, so nothing comes of {flags}."
+    elif len(settings.draft_devices) > 1:
+        yield f"A draft is kept on one GPU, so it gets {settings.draft_devices[0]}."
+    if settings.main_gpu and settings.split_mode not in ("none", "row"):
+        yield "As in llama.cpp, -mg needs `-sm none` or `-sm row`, and does nothing here."
+    if settings.split_mode in ("row", "tensor") and len(plan.for_the_engine()[1]) < 2:
+        yield f"-sm {settings.split_mode} does nothing with fewer than two GPUs."
+    if settings.swa_full and not any(layer.window for layer in shape.layers):
+        yield "--swa-full does nothing, since this model has no sliding window."
 
 
 def _disk_notices(plan: Plan, goal: Goal) -> Iterator[str]:

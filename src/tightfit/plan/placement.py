@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tightfit.plan.budget import budget_for
 from tightfit.plan.expert_cache import smallest_expert_cache
-from tightfit.plan.layout import HOST, layout_of
+from tightfit.plan.layout import HOST, draft_device, layout_of
 from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig
 from tightfit.plan.vram import fill_gpus, with_all_dense_layers
@@ -15,7 +15,10 @@ from tightfit.units import MiB
 def computes_on_cpu(rig: Rig, settings: Settings) -> bool:
     layout = layout_of(rig.shape, settings, rig.gpus)
     sees = settings.vision and not settings.vision_on_gpu
-    return bool(layout.dense[HOST] or layout.experts[HOST] or sees)
+    drafts = settings.spec_type == "draft-simple" and (
+        draft_device(rig.shape, settings, rig.gpus, layout.devices) == HOST
+    )
+    return bool(layout.dense[HOST] or layout.experts[HOST] or sees or drafts)
 
 
 class Placer:

@@ -28,6 +28,7 @@ class Capabilities:
     family: str = "llama.cpp"
     no_kernels: str | None = None  # why it cannot take our operators
     tables_on_demand: bool = True  # it leaves very large embedding tables on disk
+    takes_device_list: bool = True  # or else it uses one GPU, or all in its own order
     lacks: frozenset[str] = frozenset()  # knobs of its family that only a llama-server takes
 
 
@@ -42,6 +43,7 @@ class Tier:
     state: int = 0
     compute: int = 0
     draft: int = 0
+    adapters: int = 0
     vision: int = 0
     repack: int = 0
     checkpoints: int = 0
@@ -122,6 +124,7 @@ class Plan:
     nearest: tuple[Mapping[str, Any], ...] = field(default=())  # changes to pins that would fit
     family: str = "llama.cpp"
     is_forced: bool = False
+    draft_gpu: Gpu | None = None  # where drafts are made, unless on the CPU
 
     @property
     def fits(self) -> bool:

@@ -17,8 +17,10 @@ from tightfit.plan.choice import (
     take_back,
 )
 from tightfit.plan.concessions import list_concessions
+from tightfit.plan.devices import with_device_pins
 from tightfit.plan.embedding import embedding_goal
 from tightfit.plan.fastest import TRADED, Stopwatch, fastest, with_gpu_expert_cache
+from tightfit.plan.layout import HOST, draft_device, layer_devices
 from tightfit.plan.loading import as_loaded_by
 from tightfit.plan.messages import explain_shortfall, notices
 from tightfit.plan.nearest import nearest
@@ -43,7 +45,7 @@ def make_plan(
     calibration: Calibration | None = None,
 ) -> Plan:
     shape = as_loaded_by(shape, engine)
-    asked, goal = goal, embedding_goal(shape, goal)
+    asked, goal = goal, with_device_pins(embedding_goal(shape, goal), machine)
     capacities = ram_capacity(machine, goal), vram_capacities(machine, goal)
     calibration = calibration or Calibration()
     rig = Rig(shape, machine.gpus, *capacities, engine, calibration, pinnable(machine, goal))
@@ -84,6 +86,10 @@ def _completed(
     plan = Plan(machine, settings, budget_for(placer.rig, settings), concessions)
     if settings.pooling:
         return plan
+    if settings.draft_tokens:
+        shape, gpus = placer.rig.shape, machine.gpus
+        home = draft_device(shape, settings, gpus, layer_devices(shape, settings, len(gpus)))
+        plan = replace(plan, draft_gpu=None if home == HOST else gpus[home])
     timing = Timing(placer.rig, machine, settings, plan.budget)
     plan = replace(plan, speed=timing.decode(), prefill=timing.prefill(), mix=mix)
     return replace(plan, seconds_to_fill=timing.prompt_seconds(settings.context))

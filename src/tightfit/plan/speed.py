@@ -9,8 +9,16 @@ from itertools import pairwise
 
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Layer
+from tightfit.plan.budget import draft_as_a_model
 from tightfit.plan.caches import cells, kv_bytes, streams
-from tightfit.plan.layout import HOST, cache_devices, draft_device, layer_devices, placed_groups
+from tightfit.plan.layout import (
+    HOST,
+    adapter_bytes,
+    cache_devices,
+    draft_device,
+    layer_devices,
+    placed_groups,
+)
 from tightfit.plan.plan import Budget, Speed
 from tightfit.plan.rates import Processor, Rates
 from tightfit.plan.rig import Rig
@@ -66,9 +74,15 @@ class Timing:
                     split_layers.add(index)
             else:
                 self._drafting[device] += int(group.size * (self._used if group.experts else 1))
+        self._adapters = adapter_bytes(shape, settings, rig.gpus, self._used)  # a token reads them
+        self._draft_model: Timing | None = None
+        if settings.spec_type == "draft-simple":
+            home = draft_device(shape, settings, rig.gpus, self._devices)
+            own, its_settings = draft_as_a_model(rig, settings, home)
+            self._draft_model = Timing(own, machine, its_settings, Budget(budget.ram))
         for layer in shape.draft_layers if shape.draft_file else ():
             read = layer.dense_bytes + int(layer.expert_bytes * self._used)
-            self._drafting[draft_device(shape, self._devices)] += read
+            self._drafting[draft_device(shape, settings, rig.gpus, self._devices)] += read
         self._handovers = sum(
             self._rates.handover_seconds(rig.gpus[self._devices[index]]) for index in split_layers
         )
@@ -105,7 +119,10 @@ class Timing:
         """Return an answer's time for each token. One pass checks all that were drafted."""
         drafts = self._settings.draft_tokens
         seconds = self._pass(1 + drafts, depth) + self._reading(self._output)
-        seconds += drafts * self._reading(self._drafting + self._output)
+        if self._draft_model:
+            seconds += drafts * self._draft_model.token_seconds(depth)
+        else:
+            seconds += drafts * self._reading(self._drafting + self._output)
         return seconds / sum(_ACCEPTED**position for position in range(1 + drafts))
 
     def _rate(self, device: int) -> Processor:
@@ -118,6 +135,9 @@ class Timing:
         """Return the time for one batch to go through the layers."""
         weights = {key: self._weights(*key, tokens) for key in self._bytes}
         seconds = sum(weights.values()) + self._caches(tokens, depth) + self._handovers
+        seconds += self._reading(self._adapters)
+        if self._draft_model:  # it reads every batch too
+            seconds += self._draft_model._pass(tokens, depth)
         if self._on_disk and (stored := self._bytes[HOST, True]):
             reading = stored * self._missed(1 - self._on_disk / stored, tokens) / self._rates.disk()
             if not self._settings.paged:

@@ -11,11 +11,13 @@ from tightfit.plan.layout import (
     layer_count,
     layer_devices,
     loaded_layers,
+    model_gpu_count,
     placed_groups,
 )
 from tightfit.plan.rig import Rig
 from tightfit.plan.search import last_true
 from tightfit.settings import Settings
+from tightfit.units import MiB
 
 _FILL_STEPS = 256
 
@@ -76,11 +78,14 @@ def _split(rig: Rig, settings: Settings, pinned: frozenset[str]) -> Settings:
     """
     if len(rig.gpus) == 1 or "tensor_split" in pinned or not settings.gpu_layers:
         return settings
-    costs = _layer_costs(rig, settings)
+    costs, cards = _layer_costs(rig, settings), model_gpu_count(settings, rig.gpus)
     # With a layer on each GPU, what is not weights or caches is that GPU's fixed cost.
-    evenly = gpu_tiers(rig, replace(settings, tensor_split=(1,) * len(rig.gpus)))
+    evenly = gpu_tiers(rig, replace(settings, tensor_split=(1,) * cards))
     fixed = [tier.used - tier.weights - tier.kv - tier.state for tier in evenly]
     rooms = [capacity - (own or max(fixed)) for capacity, own in zip(rig.vram, fixed, strict=True)]
+    del rooms[cards:]
+    if settings.split_mode in ("row", "tensor") and max(rooms) >= MiB:
+        return replace(settings, tensor_split=tuple(max(room, 0) // MiB for room in rooms))
 
     def deal(unused_steps: int) -> list[int]:
         counts: list[int] = []

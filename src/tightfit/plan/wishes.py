@@ -10,13 +10,14 @@ from tightfit.knob import Group
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
 from tightfit.parsers import flag_in
-from tightfit.plan.caches import CELL_STEP, block_values
+from tightfit.plan.caches import CELL_STEP, block_values, draft_settings
+from tightfit.plan.devices import check_split
 from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
 from tightfit.settings import KNOBS, Goal, Settings, with_groups
 from tightfit.units import MiB, format_size, round_up
 
-_DRAFT_TOKENS = 2
+_DRAFT_TOKENS = {"draft-mtp": 2, "draft-simple": 3}
 
 
 def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) -> Settings:
@@ -41,6 +42,7 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
             f"The embedded engine cannot take {' or '.join(lacking)}, but any llama-server can. "
             "`tightfit engine install` fetches one, and --engine names one that you have."
         )
+    check_split(settings, machine, engine)
     if "batch" not in goal.pinned:  # the engine would cut -ub down to it
         settings = replace(settings, batch=max(settings.batch, settings.ubatch))
     if settings.kernels and "repack" not in goal.pinned:  # they beat every repacked kernel
@@ -51,7 +53,8 @@ def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabili
 
 
 def pinned_names(goal: Goal) -> set[str]:
-    names = with_groups(goal.pinned, Group.KV_TYPE, Group.DRAFTS, Group.VISION)
+    asks_for_drafts = ["spec_type"] if goal.pinned.get("draft_model") else []
+    names = with_groups([*goal.pinned, *asks_for_drafts], Group.KV_TYPE, Group.DRAFTS, Group.VISION)
     return names if goal.total_context is None else names | {"context"}
 
 
@@ -88,15 +91,16 @@ def asked_context(settings: Settings, goal: Goal, trained: int) -> int:
     return max(total // (1 if settings.kv_unified else settings.slots), 1)
 
 
-def cache_type_obstacle(shape: Shape, settings: Settings) -> str | None:
+def cache_type_obstacle(shape: Shape, settings: Settings, end: str = "") -> str | None:
+    """`end` is that of the flags' names, for a draft."""
     if settings.flash_attention == "off" and block_values(settings.kv_v) > 1:
-        return f"A {settings.kv_v} V cache needs flash attention. Leave out `-fa off` or -ctv."
+        return f"A {settings.kv_v} V cache needs flash attention. Leave out `-fa off` or -ctv{end}."
     for kv_type in (settings.kv_k, settings.kv_v):
         for width in shape.head_widths:
             if width % block_values(kv_type):
                 return (
                     f"This model's attention heads are {width} wide, which {kv_type}'s blocks of "
-                    f"{block_values(kv_type)} do not divide. Leave out -ctk and -ctv."
+                    f"{block_values(kv_type)} do not divide. Leave out -ctk{end} and -ctv{end}."
                 )
     return None
 
@@ -164,22 +168,39 @@ def _cache_types(shape: Shape, settings: Settings, goal: Goal) -> Settings:
 
 
 def _drafts(shape: Shape, settings: Settings, goal: Goal) -> Settings:
-    if "spec_type" not in goal.pinned and settings.draft_tokens:
-        settings = replace(settings, spec_type="draft-mtp")
-    if settings.spec_type != "draft-mtp":
+    draft = shape.draft_model if settings.draft_model else None
+    if "spec_type" not in goal.pinned and (settings.draft_tokens or settings.draft_model):
+        settings = replace(settings, spec_type="draft-simple" if draft else "draft-mtp")
+    if settings.spec_type not in _DRAFT_TOKENS:
         if settings.draft_tokens:
             raise BadInput(
-                f"--spec-draft-n-max is for draft-mtp, not {settings.spec_type}. Leave it out."
+                f"--spec-draft-n-max is for draft-mtp and draft-simple, not {settings.spec_type}. "
+                "Leave it out."
             )
         return settings
-    if not shape.draft_layers:
+    if settings.spec_type == "draft-simple" and not draft:
+        raise BadInput("--spec-type draft-simple needs a small, whole model. Give it to -md.")
+    if settings.spec_type == "draft-mtp" and draft:
+        raise BadInput("-md names a whole model, and no MTP file. Leave out --spec-type draft-mtp.")
+    if not (draft or shape.draft_layers):
         raise BadInput(
-            f"{shape.no_drafts} Leave out --spec-type and --spec-draft-n-max, "
-            "or use `--spec-type ngram-mod`, which needs no MTP block."
+            f"{shape.no_drafts} Leave out --spec-type and --spec-draft-n-max, give -md a draft "
+            "model, or use `--spec-type ngram-mod`, which needs no MTP block."
         )
-    if tokens := goal.pinned.get("draft_tokens", _DRAFT_TOKENS):
-        return replace(settings, draft_tokens=tokens)
-    return replace(settings, spec_type="none")
+    if not (tokens := goal.pinned.get("draft_tokens", _DRAFT_TOKENS[settings.spec_type])):
+        return replace(settings, spec_type="none")
+    if (fewest := settings.fewest_draft_tokens or 0) > tokens and "draft_tokens" in goal.pinned:
+        raise BadInput(
+            f"With --spec-draft-n-min {fewest} and --spec-draft-n-max {tokens}, no draft would "
+            "ever be checked. Lower the first."
+        )
+    if "draft_kv_v" not in goal.pinned and settings.flash_attention != "off":
+        settings = replace(settings, draft_kv_v=settings.draft_kv_k)
+    if "draft_kv_k" not in goal.pinned:
+        settings = replace(settings, draft_kv_k=settings.draft_kv_v)
+    if obstacle := cache_type_obstacle(draft or shape, draft_settings(settings), "d"):
+        raise BadInput(f"The draft's cache cannot have that type. {obstacle}")
+    return replace(settings, draft_tokens=max(tokens, fewest))
 
 
 def _pager(shape: Shape, settings: Settings, goal: Goal) -> Settings:

@@ -35,7 +35,9 @@ def checkup_json(checkup: Checkup) -> dict[str, Any]:
     return {
         "settings": {},
         "findings": list(map(_finding_json, checkup.findings)),
-        "machine": {key: x for key, x in asdict(checkup.machine).items() if key != "disk"},
+        "machine": {
+            key: x for key, x in asdict(checkup.machine).items() if key not in ("disk", "offered")
+        },
         "disks": [{"holds": x.holds, "path": x.path, **asdict(x.disk)} for x in checkup.disks],
         **checkup.facts,
     }

@@ -17,6 +17,7 @@ _PARTS = {
     "state": ("recurrent state", "=", "yellow"),
     "compute": ("compute buffers", "░", "magenta"),
     "draft": ("draft context", "+", "cyan"),
+    "adapters": ("LoRAs", "^", "blue"),
     "vision": ("vision", "o", "cyan"),
     "repack": ("repacking", "%", "blue"),
     "checkpoints": ("checkpoints", "*", "green"),

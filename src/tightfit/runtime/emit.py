@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tightfit.engine.flags import Flag
+from tightfit.engine.flags import Flag, flags_carry_scales
 from tightfit.errors import BadInput
 from tightfit.families import family_of
 from tightfit.model.model import Model
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Setup
-from tightfit.settings import Goal
+from tightfit.settings import Goal, Settings
 
 
 def for_the_engine_alone(goal: Goal) -> Goal:
@@ -18,6 +18,11 @@ def for_the_engine_alone(goal: Goal) -> Goal:
     if goal.pinned.get("kernels"):
         raise BadInput(
             "--emit writes a command for the engine alone, which has no --kernels. Leave it out."
+        )
+    if not flags_carry_scales(Settings(adapters=goal.pinned.get("adapters", ()))):
+        raise BadInput(
+            "llama-server's --lora-scaled cannot take a path with a colon, such as a drive's. "
+            "Emit the command without the scales, and add them by hand with relative paths."
         )
     return replace(goal, pinned={**goal.pinned, "kernels": False})
 

@@ -23,6 +23,7 @@ from tightfit.plan.budget import budget_for
 from tightfit.plan.plan import PINNED, Plan
 from tightfit.plan.rig import Rig
 from tightfit.runtime.attempt import Attempt
+from tightfit.runtime.companions import apply_adapters, check_drafting
 from tightfit.runtime.recovery import NO_ROTATION
 from tightfit.runtime.shortage import lacks_memory
 from tightfit.runtime.survey import Survey
@@ -121,8 +122,8 @@ def _start(
         environment["GGML_CUDA_NO_PINNED"] = "1"
     keeps_reading = settings.mmap or plan.budget.tables_on_disk
     if keeps_reading and family.maps_files:
-        draft = model.draft if settings.draft_tokens else None
-        engine.watch_files(file.path for file in (*model.shards, draft) if file)
+        drafts = model.draft_files if settings.draft_tokens else ()
+        engine.watch_files(file.path for file in (*model.shards, *drafts))
     if settings.needs_library:
         environment |= _hand_over_job(engine, model, plan).environment
     engine.start(replace(command, environment=environment), cancelled=cancelled)
@@ -133,6 +134,9 @@ def _start(
         _check_context(engine, plan)
     if family.logs_buffers:
         _keep_buffers(engine, survey, plan)
+    check_drafting(engine, settings)
+    if settings.adapters:
+        apply_adapters(engine, settings, restores=state_folder is not None)
 
 
 def _hand_over_job(engine: Engine, model: Model, plan: Plan) -> Job:

@@ -12,6 +12,7 @@ from tightfit.conversations.store import Store
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import BadInput, DoesNotFit
 from tightfit.families import open_file
+from tightfit.model.companions import with_companions
 from tightfit.model.model import Model, Role, role_of
 from tightfit.plan.plan import Plan
 from tightfit.runtime.advice import Planner, advice
@@ -68,7 +69,7 @@ class Loader:
         model = replace(open_file(self.model.path, projector, draft), name=self.model.name)
         if role_of(model.pooling) != role_of(self.model.pooling):
             raise BadInput(f"{model.path} is another kind of model now. Start tightfit again.")
-        return model
+        return with_companions(model, self.goal.pinned, download=False)
 
     @property
     def is_stale(self) -> bool:

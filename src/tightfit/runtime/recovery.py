@@ -62,6 +62,9 @@ def _without_drafts(
     attempt: Attempt, failure: EngineFailure, say: Callable[[str], None]
 ) -> Attempt:
     said = f" It said: {failure.evidence[:400]}" if failure.evidence else ""
+    if draft := attempt.plan.settings.draft_model:
+        message = f"The engine cannot draft with {draft}.{said}\nLeave out -md, or name another."
+        raise EngineFailure("bad-model-file", message, failure.evidence) from failure
     if _pins_drafts(attempt.goal):
         raise EngineFailure(
             "no-mtp-block",

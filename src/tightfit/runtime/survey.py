@@ -13,6 +13,7 @@ from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.probe import probe
 from tightfit.model.model import Model
+from tightfit.plan.devices import CHOOSING, with_chosen_gpus
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.runtime.measurements import Measurements
 from tightfit.settings import Goal, Settings
@@ -69,6 +70,8 @@ class Survey:
 
     def suits(self, model: Model, goal: Goal, setup: Setup) -> bool:
         """Whether a survey for that model would find the same engine and machine."""
+        if self.machine.offered or goal.pinned.keys() & {*CHOOSING}:
+            return False
         has_cards = bool(usable_gpus(self.description.devices))
         same_cards = not has_cards or bool(self.machine.gpus) == (goal.vram != 0)
         same_kind = (model.family, setup) == (self.model.family, self.setup)
@@ -101,7 +104,8 @@ def plan_elsewhere(model: Model, goal: Goal, setup: Setup, machine_file: Path) -
 
 
 def allowed(machine: Machine, goal: Goal) -> Machine:
-    """Return the machine without its own cards, if the goal gives them no memory."""
+    """Return the machine with the GPUs that the goal names, and gives any memory."""
+    machine = with_chosen_gpus(machine, goal.pinned)
     if goal.vram != 0:
         return machine
     return replace(machine, gpus=tuple(gpu for gpu in machine.gpus if gpu.remote))

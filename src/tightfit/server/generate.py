@@ -1,6 +1,7 @@
 """A request for tokens, from its route to the engine and back."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -14,9 +15,11 @@ from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.server.fitting import fetch_pictures, fit_call
 from tightfit.server.gateway import Visit
 from tightfit.server.oversize import check_prompt
+from tightfit.server.refusal import Refusal
 from tightfit.server.reply import Reply
 from tightfit.server.runner import Runner
 from tightfit.server.scheduler import Scheduler, replayed
+from tightfit.settings import Settings
 from tightfit.templates.fit import Fitted
 
 
@@ -58,10 +61,22 @@ async def run_call(call: Call, visit: Visit) -> None:
         keep_alive.cancel()
 
 
+def _check_adapters(asked: object, settings: Settings) -> None:
+    """Refuse other scales than the server's, whose cache would pass for one made with those."""
+    own = [{"id": id, "scale": scale} for id, (_, scale) in enumerate(settings.adapters)]
+    if own and asked and asked != own:
+        raise Refusal(
+            400,
+            f"A request cannot change the LoRAs, which are {json.dumps(own)}. Leave out `lora`. "
+            "To choose among LoRAs, serve the model once for each, under its own name in --config.",
+        )
+
+
 async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Fitted, Prompt]:
     """Fit the request to the model, and return it with its tokens."""
     engine, settings = runner.engine, runner.settings
     runner.require_route("POST", call.path)
+    _check_adapters(call.request.get("lora"), settings)
     await check_prompt(engine, call.request, settings.context)
     if not call.is_chat:
         prompt = await raw_prompt(engine, call.request, always=settings.kv_unified)
