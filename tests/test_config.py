@@ -144,3 +144,13 @@ def test_a_preset_does_too(tiny, dense, tmp_path):
         assert server.models("context") == {"a": 1024, "b": 512}
     with serving("--from", preset, "--entry", "b", "--engine", "embedded") as server:
         assert list(server.models("context").values()) == [512]
+
+
+def test_a_draft_and_loras_lie_beside_the_file(narrow, tmp_path):
+    draft, lora = shutil.copy(narrow, tmp_path / "small.gguf"), tmp_path / "a.gguf"
+    lora.touch()
+    text = "[models.a]\nmodel = 'x'\nmodel-draft = 'small.gguf'\nlora = ['a.gguf', 'a.gguf:0.5']"
+    (config := tmp_path / "serve.toml").write_text(text, encoding="utf-8")
+    _, (entry,) = read_config(config, serve)
+    assert entry.values["draft_model"] == str(draft)
+    assert entry.values["adapters"] == (((str(lora), 1.0),), ((str(lora), 0.5),))

@@ -1,11 +1,13 @@
 """`tightfit serve --from`."""
 
+import shutil
 import sys
 
 import pytest
 
+from support import models
 from support.command import serving, tightfit
-from support.doctor import run
+from support.doctor import plan_of, report, run, said
 from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
 from tightfit.cli.importing import script_entries
 from tightfit.cli.options import Request
@@ -43,7 +45,36 @@ def test_it_serves_the_scripts_model_less_the_harmful_settings(tiny, tmp_path, f
 def test_a_draft_file_that_is_left_out_takes_its_drafts_along(tiny, tmp_path, capsys):
     script = f'llama-server -m "{tiny}" -md elsewhere.gguf --spec-type draft-mtp -c 1024'
     assert imported(tmp_path, script)["spec_type"] is None
-    assert "only from beside the model" in capsys.readouterr().err
+    assert "elsewhere.gguf is not here" in capsys.readouterr().err
+
+
+def test_a_scripts_draft_and_loras_are_found_from_its_folder(narrow, dense, tmp_path):
+    (tmp_path / "x").mkdir()
+    draft = shutil.copy(dense, tmp_path / "x" / "small.gguf")
+    a, b, c = (models.lora(tmp_path / "x" / f"{name}.gguf", narrow) for name in "abc")
+    script = (
+        f'llama-server -m "{narrow}" --lora-scaled x/a.gguf 0.5 --lora x/b.gguf -c 1024 -nkvo '
+        "--lora-scaled x/c.gguf:2 -md x/small.gguf --draft-max 8 -ctkd q8_0 --swa-full -dev CUDA0"
+    )
+    pinned = Request.of(imported(tmp_path, script)).goal.pinned
+    assert pinned == {
+        "adapters": ((str(a), 0.5), (str(b), 1.0), (str(c), 2.0)),
+        **{"draft_model": str(draft), "draft_tokens": 8, "draft_kv_k": "q8_0"},
+        **{"context": 1024, "kv_offload": False, "swa_full": True},  # there is no CUDA0 here
+    }
+    found = report(tmp_path / "start")
+    plan = plan_of(found, "p2000")
+    assert plan["settings"]["adapters"] == [[str(a), 0.5], [str(b), 1.0], [str(c), 2.0]]
+    assert plan["gpus"][0]["draft"] > 0 < plan["gpus"][0]["adapters"]
+    assert set(said(found)) == {"removed-flag"}
+
+
+def test_a_scripts_draft_on_a_hub_is_kept_and_one_that_does_not_suit_is_named(narrow, tiny):
+    found = report(f'llama-server -m "{narrow}" -hfd org/small:Q8_0 --spec-draft-n-max 8')
+    assert "-md org/small:Q8_0" in found["command"]
+    found = report(f'llama-server -m "{narrow}" -md "{tiny}" --spec-draft-n-max 8')
+    assert "has a recurrent state" in said(found)["bad-model-file"]
+    assert "draft" not in found["command"].partition(".gguf")[2]
 
 
 def test_force_keeps_what_the_estimate_is_against(hollow_35b, tmp_path):

@@ -18,6 +18,7 @@ from tightfit.errors import BadInput
 from tightfit.knob import Affects, Passed
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
+from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
 from tightfit.model.model import load_model
 from tightfit.model.shape import shape_of
@@ -27,6 +28,7 @@ from tightfit.plan.calibration import load_key
 from tightfit.plan.plan import Budget, Capabilities, Plan, Tier
 from tightfit.plan.planner import make_plan
 from tightfit.runtime.launch import _hand_over_job
+from tightfit.runtime.survey import allowed
 from tightfit.server.apis.thinking import leaving_room
 from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.settings import KNOBS, Goal, Settings, affecting, spell
@@ -43,9 +45,14 @@ TYPED = {
     **{"metadata": "a.b=bool:true", "engine_args": "--grammar", "logit_bias": "5+1"},
     **{"reasoning_effort": "low", "template_arguments": '{"a":1}', "reasoning_format": "none"},
     **{"template_text": "chatml", "samplers": "top_k", "dry_allowed_length": "5"},
+    **{"devices": "CUDA1", "draft_devices": "CUDA0", "split_mode": "row", "adapters": __file__},
+    **{"draft_kv_k": "q8_0", "draft_kv_v": "q8_0"},
 }
 # Knobs that mean something only beside another.
 BESIDE = {"kv_unified": {"slots": 2}, "pager_readers": {"expert_cache": GiB}}
+# Those that reach the engine only through the planner, with what they need beside them.
+PLANNED = {"devices": {}, "main_gpu": {"split_mode": "none"}, "draft_model": {}}
+PLANNED |= {name: {"tensor_split": (1, 1)} for name in ("draft_devices", "draft_gpu_layers")}
 
 
 def for_family(family):
@@ -102,12 +109,22 @@ def to_embedded(model, plan):
     return json.loads(command.stdin), to_the_library(model, plan), to_each_request(plan)
 
 
+def planned_pair(name, path):
+    draft = {"draft_model": str(path)}
+    usual = PLANNED[name] | (draft if name in ("draft_devices", "draft_gpu_layers") else {})
+    change = draft if name == "draft_model" else {name: getattr(pair(name)[1], name)}
+    for goal in (Goal(usual), Goal(usual | change)):
+        model = with_companions(load_model(path), goal.pinned)
+        yield model, make_plan(shape_of(model), allowed(TWO_CARDS, goal), goal, Capabilities())
+
+
 @pytest.mark.parametrize("name", for_family("llama.cpp"))
 def test_a_knob_reaches_llama_server_and_the_embedded_engine(name, tiny):
-    model, plans = load_model(tiny), [on_two_cards(settings) for settings in pair(name)]
-    assert to_llama_server(model, plans[0]) != to_llama_server(model, plans[1])
+    given = ((load_model(tiny), on_two_cards(settings)) for settings in pair(name))
+    usual, changed = planned_pair(name, tiny) if name in PLANNED else given
+    assert to_llama_server(*usual) != to_llama_server(*changed)
     if name not in LACKS:
-        assert to_embedded(model, plans[0]) != to_embedded(model, plans[1])
+        assert to_embedded(*usual) != to_embedded(*changed)
 
 
 @pytest.mark.parametrize("name", sorted(LACKS))

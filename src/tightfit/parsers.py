@@ -227,8 +227,12 @@ def scaled_paths(text: str) -> tuple[tuple[str, float], ...]:
 
 
 def _scaled_path(text: str) -> tuple[str, float]:
-    scaled = re.fullmatch(r"(.+):([-+]?[\d.]+(?:e[-+]?\d+)?)", text, re.I)
-    return (scaled[1], real(-1000, 1000)(scaled[2])) if scaled else (text, 1.0)
+    path, _, scale = text.rpartition(":")
+    return (path, real(-1000, 1000)(scale)) if path and is_scale(scale) else (text, 1.0)
+
+
+def is_scale(text: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?[\d.]+(e[-+]?\d+)?\s*", text, re.I) is not None
 
 
 def adapters(text: str) -> tuple[tuple[str, float], ...]:

@@ -10,6 +10,7 @@ import click
 from tightfit.cli.lineup import Entry
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
+from tightfit.parsers import scaled_paths, write_adapters
 from tightfit.settings import KNOBS
 from tightfit.toml import read_toml
 
@@ -21,6 +22,7 @@ _FOR_THE_SERVER = (
 )
 _PATHS = (
     "model",
+    "draft_model",
     "mmproj",
     "folder",
     "engine",
@@ -108,6 +110,9 @@ class _Reader:
         if any(isinstance(each, dict | list) for each in items):
             raise click.BadParameter("it must be a text or a number.")
         texts = [str(each).lower() if isinstance(each, bool) else str(each) for each in items]
+        if option.name == "adapters":
+            pairs = (pair for text in texts for pair in scaled_paths(text))
+            texts = [write_adapters(((self._path(path, "lora"), x),)) for path, x in pairs]
         if option.multiple:
             return tuple(option.type.convert(text, option, None) for text in texts)
         text = ",".join(texts)
@@ -121,5 +126,7 @@ class _Reader:
                 f"{text!r} has a control character. Put a Windows path in single quotes."
             )
         beside = self._folder / Path(text).expanduser()
-        is_path = name not in ("model", "engine") or text.lower().endswith(model_endings())
+        is_path = name not in ("model", "draft_model", "engine") or text.lower().endswith(
+            model_endings()
+        )
         return str(beside) if text and (is_path or beside.exists()) else text

@@ -13,7 +13,7 @@ from tightfit.doctor.known_flags import SPELLINGS, KnownFlag
 from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, OWNED, REFUSED
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
-from tightfit.parsers import flag_in
+from tightfit.parsers import flag_in, is_scale
 from tightfit.settings import KNOBS
 from tightfit.text import read_text
 
@@ -86,6 +86,8 @@ class _CommandLine:
             value = "on"  # it was a switch until 2025
         elif value is None and rest and not option.is_flag:
             value = rest.popleft()
+        if value and flag == "--lora-scaled" and rest and is_scale(rest[0]):
+            value += f":{rest.popleft()}"  # as it was written until December 2025
         if option.is_flag != (value is None):
             self.problems.append(f"{flag} takes {'no' if option.is_flag else 'a'} value.")
         if value is None:

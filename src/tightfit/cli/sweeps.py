@@ -11,7 +11,7 @@ from tightfit.knob import Passed
 from tightfit.measure.sweep import combinations, sweep_of
 from tightfit.settings import KNOBS
 
-_TEXTS = ("FILE", "TEXT", "LIST")
+_TEXTS = ("FILE", "TEXT", "LIST", "MODEL", "NAME", "NAME,NAME")
 # Their values have commas of their own, or are not the engine's business.
 _SINGLE = (
     "rpc",

@@ -11,13 +11,13 @@ from tightfit.doctor.known_flags import SPELLINGS, VARIABLES, KnownFlag, is_off
 from tightfit.doctor.pasted import as_meant
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import flag_only
+from tightfit.parsers import is_scale
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]{0,60})(=?)(.*)", re.S)
 _TYPOGRAPHIC = re.compile(r"[\u2010-\u2015\u2212][-\u2010-\u2015]?(?=[A-Za-z])")
 _ADDING_UP = ("--override-tensor", "--api-key", "--spec-type")
 _REPEATABLE = (
     "--lora",
-    "--lora-scaled",
     "--control-vector",
     "--control-vector-scaled",
     "--logit-bias",
@@ -47,7 +47,7 @@ def read_arguments(invocation: Invocation) -> tuple[dict[str, Argument], list[Fi
     typed: dict[str, Argument] = {}
     mended: list[Finding] = []
     for argument in _words(deque(as_meant(invocation.words, SPELLINGS, mended)), findings):
-        name = argument.flag.name
+        name = argument.flag.name.replace("--lora-scaled", "--lora")  # which add to one list
         if (earlier := typed.pop(name, None)) and name in _ADDING_UP:
             argument = replace(argument, value=f"{earlier.value},{argument.value}"[:32_768])
         elif earlier and name in _REPEATABLE:
@@ -99,6 +99,8 @@ def _words(words: deque[str], findings: list[Finding]) -> Iterator[Argument]:
             yield Argument(flag, spelled, on=spelled in flag.on)
         elif words and not _is_known(words[0]):
             values = [words.popleft() for _ in range(min(flag.values, len(words)))]
+            if spelled == "--lora-scaled" and words and is_scale(words[0]):
+                values[0] += f":{words.popleft()}"  # as it was written until December 2025
             yield Argument(flag, spelled, " ".join(values))
         elif flag.setting == "flash_attention":  # it was a switch until 2025
             findings.append(_syntax(f"{spelled} has no value", f"Write {spelled} on."))

@@ -17,6 +17,7 @@ from tightfit.engine.other_flags import why_not
 from tightfit.errors import BadInput
 from tightfit.families import family_of
 from tightfit.knob import Cost, Group
+from tightfit.plan.devices import CHOOSING, with_chosen_gpus
 from tightfit.settings import KNOBS, Goal, costing, with_groups
 
 # Two ways to say one thing.
@@ -77,10 +78,21 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         if case.model and not is_here(pins[name]):
             leave_out(name, "The file is not here.")
     rig = case.outcome.rig
-    if pins.get("spec_type") == "draft-mtp" and rig and not rig.shape.draft_layers:
-        leave_out("spec_type", "tightfit takes a draft file only from beside the model.")
-    if "draft_tokens" in pins and pins.get("spec_type") != "draft-mtp":
-        leave_out("draft_tokens", "It is only for --spec-type draft-mtp.")
+    has_draft, kind = "draft_model" in {*pins, *typed.pinned}, pins.get("spec_type")
+    lacks_block = kind == "draft-mtp" and rig and not rig.shape.draft_layers
+    if not has_draft and (lacks_block or kind == "draft-simple"):
+        leave_out("spec_type", "There is nothing to draft with.")
+    kind = pins.get("spec_type", "draft-simple" if has_draft else "none")
+    if "draft_tokens" in pins and not kind.startswith("draft-"):
+        leave_out("draft_tokens", "It is only for a draft model and for MTP.")
+    try:
+        with_chosen_gpus(site.machine, pins)
+    except BadInput as error:
+        for name in [name for name in CHOOSING if name in pins]:
+            leave_out(name, str(error))
+    on_cpu = launch.cpu_only and pins.get("draft_devices", ("none",)) == ("none",)
+    if on_cpu or pins.get("devices") == tuple(gpu.device for gpu in site.machine.gpus):
+        pins.pop("devices", None)
     if pins.get("tensor_overrides") == (MATCHES_NOTHING,):
         del pins["tensor_overrides"]
     if pins.get("slots", 1) == 1:
@@ -92,20 +104,21 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         }
     if case.model and (case.model.pooling or "pooling" in pins):
         others = {name: value for name, value in others.items() if name not in _EMBEDDING}
-    passed = [name for name in others if name in launch.passable and name != "--device"]
+    passed = [name for name in others if name in launch.passable]
     lacking = [name for name in pins if name in site.engine.lacks]
     for name in (*lacking, *(passed if "engine_args" in site.engine.lacks else ())):
         leave_out(name, _NEEDS_A_SERVER)
     for name in list(others):
         if name in passed:
             pins["engine_args"] = (*pins.get("engine_args", ()), *launch.passable[name])
-        elif name not in _DONE_ANYWAY and not (name == "--device" and launch.cpu_only):
+        elif name not in _DONE_ANYWAY:
             leave_out(name, why_not(SPELLINGS[name].name if name in SPELLINGS else name))
 
     def goal_without(names: Sequence[str]) -> Goal:
         goal = _goal({name: value for name, value in pins.items() if name not in names}, typed)
         goal = goal if others.get("--no-mmproj") is None else _pinning(goal, vision=False)
-        return replace(goal, vram=0) if launch.cpu_only and typed.vram is None else goal
+        is_open = typed.vram is None and "devices" not in typed.pinned
+        return replace(goal, vram=0) if on_cpu and is_open else goal
 
     for name in _in_the_way(case, site, goal_without):
         if name in pins:
@@ -141,13 +154,16 @@ def _in_the_way(
     if case.model is None or "--rpc" in case.launch.others:
         return ()
     model = case.model
+    if "draft_model" in goal_without(()).pinned and not model.draft_files:  # not yet downloaded
+        return ()
     groups = [names for names in _GIVEN_UP_IN_TURN if case.launch.pins.keys() & set(names)]
     strategy = family_of(model).strategy()
     several = (sum(groups[:count], ()) for count in range(2, len(groups) + 1))
     for names in ((), *groups, *several):
         goal = goal_without(names).without_suggestions()
-        machine = replace(site.machine, gpus=()) if goal.vram == 0 else site.machine
         with suppress(BadInput):
+            machine = with_chosen_gpus(site.machine, goal.pinned)
+            machine = replace(machine, gpus=()) if goal.vram == 0 else machine
             if strategy.plan(model, machine, goal, site.engine).fits:
                 return names
     return ()

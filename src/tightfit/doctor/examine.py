@@ -15,7 +15,7 @@ from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.forms import read_mentions, read_script
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation
 from tightfit.doctor.secrets import named_keys, printable
-from tightfit.doctor.site import Site, model_of
+from tightfit.doctor.site import Site, model_of, with_named_files
 from tightfit.errors import BadInput
 from tightfit.families import Family, family_of
 from tightfit.machine.file import read_machine
@@ -126,6 +126,9 @@ def _examined(
     fork = examiner.fork_of(invocation)
     launch = examiner.read(fork.nearest if fork else invocation, folder, site)
     model, lacking = model_of(launch, given)
+    if model:
+        model, unusable = with_named_files(launch, model)
+        lacking += unusable
     case = Case(launch, site.machine, model, examiner.outcome(launch, site, model))
     by_rules = [finding for rule in examiner.rules for finding in rule(case)]
     findings = [*launch.findings, *by_rules, *lacking, *site.findings]

@@ -31,6 +31,7 @@ _REMOVED = {
     "-dio --direct-io / -ndio --no-direct-io; 0; LLAMA_ARG_DIO": "Write --load-mode dio.",
     "--draft --draft-n --draft-max; 1; LLAMA_ARG_DRAFT_MAX": "Write --spec-draft-n-max.",
     "--draft-min --draft-n-min; 1; LLAMA_ARG_DRAFT_MIN": "Write --spec-draft-n-min.",
+    "-cd --ctx-size-draft; 1; LLAMA_ARG_CTX_SIZE_DRAFT": _GONE,
     "--spec-ngram-size-n; 1;": "Name the type, as in --spec-ngram-simple-size-n.",
     "--spec-ngram-size-m; 1;": "Name the type, as in --spec-ngram-simple-size-m.",
     "--spec-ngram-min-hits; 1;": "Name the type, as in --spec-ngram-simple-min-hits.",

@@ -48,7 +48,7 @@ class Launch:
 
     @property
     def cpu_only(self) -> bool:
-        return self.others.get("--device") == "none"
+        return self.pins.get("devices") == ("none",)
 
     @property
     def fits_itself(self) -> bool:

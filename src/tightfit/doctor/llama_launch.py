@@ -15,7 +15,7 @@ from tightfit.doctor.secrets import quotable
 from tightfit.engine.flags import Dialect
 from tightfit.engine.other_flags import goes_to_the_engine
 from tightfit.errors import BadInput
-from tightfit.parsers import ALL_LAYERS, whole
+from tightfit.parsers import ALL_LAYERS, scaled_paths, whole
 from tightfit.settings import KNOBS, SPEC_TYPES
 from tightfit.units import parse_tokens
 
@@ -53,6 +53,10 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
             pins[setting] = argument.on
         elif setting == "spec_type" and not set(value.split(",")) <= set(SPEC_TYPES):
             others[name], spelled[name] = value, spelled[key]
+        elif setting == "adapters":
+            lists = (_parsed(argument, scaled_paths, text, findings) for text in argument.values)
+            pairs = (pair for found in lists for pair in found or ())
+            pins[setting] = tuple((resolve(path, invocation, folder), x) for path, x in pairs)
         elif setting in KNOBS and not KNOBS[setting].is_listed:
             each = (_parsed(argument, _parser(setting), text, findings) for text in argument.values)
             pins[setting] = sum(filter(None, each), ())
@@ -126,8 +130,9 @@ def _parser(setting: str) -> Callable[[str], Any]:
             return None
         if setting == "tensor_overrides" and _BACKTRACKS.search(value):
             raise BadInput(_FROM_TOO_MUCH)
-        if setting == "spec_type":  # of several, MTP is the one that takes memory
-            return parse("draft-mtp" if "draft-mtp" in value else value.split(",")[-1])
+        if setting == "spec_type":  # of several, a draft is the one that takes memory
+            kinds = value.split(",")
+            return parse(next((kind for kind in kinds if kind.startswith("draft-")), kinds[-1]))
         return value if setting in KNOBS and KNOBS[setting].is_file else parse(value)
 
     return lenient
@@ -172,7 +177,8 @@ def _refusals(argument: Argument, dialect: Dialect | None) -> list[Finding]:
         effect = "ignore it" if spelled.isupper() else "refuse to start with it"
         message = f"{spelled} was removed from llama.cpp: builds of December 2026 {effect}."
         severity: Any = "warning" if spelled.isupper() else "error"
-        return [Finding("removed-flag", severity, message, flag.instead, harmful=(spelled,))]
+        harmful = () if flag.setting else (spelled,)  # tightfit still takes those
+        return [Finding("removed-flag", severity, message, flag.instead, harmful=harmful)]
     if dialect:
         message = f"The llama-server given to --engine has no {spelled}."
         return [Finding("engine-too-old", "error", message, "Use a newer one, or leave it out.")]

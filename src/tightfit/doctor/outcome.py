@@ -1,5 +1,6 @@
 """What llama.cpp would make of a command: its defaults, its own fitting, and the memory taken."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,14 +8,16 @@ from tightfit.doctor.launch import Launch
 from tightfit.doctor.scripts.llama_bench import BENCH
 from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
+from tightfit.errors import BadInput
 from tightfit.knob import Group
-from tightfit.machine.machine import Gpu
+from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.model import Model
 from tightfit.model.shape import Shape, shape_of
 from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.budget import budget_for
 from tightfit.plan.caches import CELL_STEP
-from tightfit.plan.layout import layer_count
+from tightfit.plan.devices import with_chosen_gpus
+from tightfit.plan.layout import layer_count, model_gpu_count
 from tightfit.plan.loading import as_loaded_by
 from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig
@@ -41,7 +44,7 @@ class Outcome:
 
 
 def outcome_of(launch: Launch, site: Site, model: Model | None) -> Outcome:
-    gpus = _devices(launch, site.machine.gpus)
+    gpus = _devices(launch, site.machine)
     settings = _with_defaults(launch, site, bool(gpus))
     if model is None:
         return Outcome(_with_context(settings, _asked_context(launch, settings) or 0))
@@ -49,7 +52,7 @@ def outcome_of(launch: Launch, site: Site, model: Model | None) -> Outcome:
     free = tuple(gpu.vram - gpu.vram_used for gpu in gpus)
     rig = Rig(shape, gpus, site.machine.ram_available, free, site.engine)
     settings = replace(settings, vision=settings.vision or model.projector is not None)
-    if not shape.draft_layers:
+    if not (shape.draft_model if settings.spec_type == "draft-simple" else shape.draft_layers):
         settings = replace(settings, draft_tokens=0)
     if gpus and "gpu_layers" not in launch.pins:
         settings = replace(settings, gpu_layers=layer_count(shape))
@@ -66,7 +69,7 @@ def outcome_of(launch: Launch, site: Site, model: Model | None) -> Outcome:
 
 def budget_of(rig: Rig, settings: Settings) -> Budget:
     """With every weight counted as resident, and the engine's own split between cards."""
-    shares = (settings.tensor_split or rig.vram)[: len(rig.gpus)]
+    shares = (settings.tensor_split or rig.vram)[: model_gpu_count(settings, rig.gpus)]
     return budget_for(
         rig,
         replace(
@@ -79,16 +82,13 @@ def budget_of(rig: Rig, settings: Settings) -> Budget:
     )
 
 
-def _devices(launch: Launch, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+def _devices(launch: Launch, machine: Machine) -> tuple[Gpu, ...]:
     container = launch.invocation.container
     if launch.cpu_only or (container and container.lacks_gpu):
         return ()
-    named = launch.others.get("--device", "").split(",")
-    chosen = tuple(gpu for gpu in gpus if gpu.device in named) or gpus
-    if launch.others.get("--split-mode") == "none":
-        main = _number(launch, "--main-gpu", 0)
-        return chosen[main : main + 1] or chosen[:1]
-    return chosen
+    with suppress(BadInput):  # the script's own engine may have other names for them
+        return with_chosen_gpus(machine, launch.pins).gpus
+    return machine.gpus[:1] if launch.pins.get("split_mode") == "none" else machine.gpus
 
 
 def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
@@ -102,7 +102,10 @@ def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
         pins |= {"tensor_overrides": (), "pipeline": False}
     if launch.cpu_only:
         pins.pop("vision_on_gpu", None)
-    drafts = pins.get("draft_tokens", _DRAFT_TOKENS) if pins.get("spec_type") == "draft-mtp" else 0
+    if "draft_model" in pins:
+        pins.setdefault("spec_type", "draft-simple")
+    is_drafted = pins.get("spec_type", "").startswith("draft-")
+    drafts = pins.get("draft_tokens", _DRAFT_TOKENS) if is_drafted else 0
     defaults = Settings(
         threads=site.machine.cores,
         gpu_layers=ALL_LAYERS if has_gpu else 0,

@@ -1,7 +1,9 @@
 """The machine and the engine that a script is judged for, and the model that it names."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.launch import Launch
@@ -17,10 +19,9 @@ from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Machine
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
-from tightfit.model.drafts import drafts_for
-from tightfit.model.header import read_header
+from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate, open_if_here
-from tightfit.model.model import File, Model, load_projector
+from tightfit.model.model import Model, load_projector
 from tightfit.model.progress import SILENT
 from tightfit.model.spec import HubSpec, parse_spec
 from tightfit.plan.plan import Capabilities
@@ -92,13 +93,35 @@ def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Fi
     return (model if launch.projector or finds_its_own else replace(model, projector=None)), []
 
 
-def with_its_draft(launch: Launch, model: Model) -> Model:
-    """llama.cpp finds an MTP file in a repository, but not beside a local file."""
-    named = launch.others.get("--model-draft")
-    if named and is_here(named):
-        file = File(Path(named), read_header(Path(named)))
-        return replace(model, draft=file if drafts_for(file, model) else None)
-    return model if launch.on_hub else replace(model, draft=None)
+def with_named_files(launch: Launch, model: Model) -> tuple[Model, list[Finding]]:
+    """Add the script's draft and its LoRAs, or say why one of them cannot be counted."""
+    draft, findings = launch.pins.get("draft_model"), []
+    files = {"draft_model": [draft] if draft else []}
+    files["adapters"] = [path for path, _ in launch.pins.get("adapters", ())]
+    for name, paths in files.items():
+        if not paths:
+            continue
+        lacking = next((path for path in paths if not is_here(path)), None)
+        on_hub = name == "draft_model" and lacking and _on_hub(lacking)
+        if lacking and not (on_hub and open_if_here(on_hub, SILENT)):
+            message = f"{shown(lacking)} is not here, so the figures leave it out."
+            fix, harmful = "Allow for the file's size.", () if on_hub else (name,)
+            findings.append(Finding("file-not-found", "info", message, fix, harmful=harmful))
+            continue
+        try:
+            model = with_companions(model, {name: launch.pins[name]}, download=False)
+        except BadInput as error:
+            # A kind of draft that tightfit does not know may well suit the script's own engine.
+            severity: Any = "info" if "--spec-type" in launch.others else "error"
+            fix = "Name another file, or leave it out."
+            findings.append(Finding("bad-model-file", severity, str(error), fix, harmful=(name,)))
+    return model, findings
+
+
+def _on_hub(name: str) -> HubSpec | None:
+    with suppress(BadInput):
+        return spec if isinstance(spec := parse_spec(name), HubSpec) else None
+    return None
 
 
 def named_model(launch: Launch) -> Model | None:
@@ -106,11 +129,7 @@ def named_model(launch: Launch) -> Model | None:
         return None
     if not launch.on_hub:
         return locate(launch.model, download=False) if is_here(launch.model) else None
-    try:
-        spec = parse_spec(launch.model)
-    except BadInput:
-        return None
-    return open_if_here(spec, SILENT) if isinstance(spec, HubSpec) else None
+    return open_if_here(spec, SILENT) if (spec := _on_hub(launch.model)) else None
 
 
 def no_model(launch: Launch) -> Finding:

@@ -19,6 +19,7 @@ LEFT_OUT = _by_flag(
         "Jinja templates, continuous batching and the prompt cache are always on": """
             --jinja --cont-batching --cache-prompt""",
         "a projector beside the model is loaded unless you give --no-mmproj": "--mmproj-auto",
+        "a draft's context is as long as the model's": "--ctx-size-draft",
         "/metrics is always served": "--metrics",
         "the chat page is always served, and --api-key guards it": """
             --webui --path --webui-config --webui-config-file""",
@@ -59,6 +60,8 @@ REFUSED = _by_flag(
         "name the models, or leave them all out to serve what `tightfit models` lists": """
             --models-dir""",
         "download the file, and name its path": "--mmproj-url --docker-repo",
+        "LoRAs cannot be switched. Name the model once for each in --config": """
+            --lora-init-without-apply""",
         "run `tightfit engine`": "--list-devices",
         "run `tightfit models`": "--cache-list",
         "run `tightfit --version`": "--version",
@@ -86,7 +89,7 @@ OWNED = frozenset(
     --model --model-url --hf-repo --hf-file --hf-token --mmproj --models-dir --models-preset
     --ctx-size --parallel --kv-unified --kv-unified-per-slot --slot-save-path --cache-idle-slots
     --embeddings --reranking --pooling --sleep-idle-seconds --connect --connect-code --offline
-    --log-disable --log-jsonl --list-devices --version --usage
+    --log-disable --log-jsonl --list-devices --version --usage --lora --lora-scaled
     """.split()  # noqa: SIM905 (a list would take a line for each)
 )
 

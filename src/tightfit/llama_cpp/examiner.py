@@ -1,6 +1,7 @@
 """How llama.cpp's commands, logs and engines are judged."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tightfit.doctor.checkup import engine_findings
@@ -13,7 +14,7 @@ from tightfit.doctor.llama_launch import llama_launch
 from tightfit.doctor.outcome import Outcome, outcome_of
 from tightfit.doctor.rules import RULES
 from tightfit.doctor.scripts.invocation import Invocation
-from tightfit.doctor.site import Site, find_site, with_its_draft
+from tightfit.doctor.site import Site, find_site
 from tightfit.engine.catalogue import Choice
 from tightfit.engine.failures import SIGNATURES
 from tightfit.machine.machine import Gpu, Machine
@@ -39,7 +40,8 @@ class LlamaExaminer(Examiner):
 
     def as_loaded(self, launch: Launch, model: Model) -> Model:
         shape_of(model)  # which refuses a file that is no language model
-        return with_its_draft(launch, model)
+        # llama.cpp finds an MTP file in a repository, but not beside a local file.
+        return model if launch.on_hub else replace(model, draft=None)
 
     def outcome(self, launch: Launch, site: Site, model: Model | None) -> Outcome:
         return outcome_of(launch, site, model)

@@ -76,7 +76,7 @@ class Timing:
                 self._drafting[device] += int(group.size * (self._used if group.experts else 1))
         self._adapters = adapter_bytes(shape, settings, rig.gpus, self._used)  # a token reads them
         self._draft_model: Timing | None = None
-        if settings.spec_type == "draft-simple":
+        if settings.spec_type == "draft-simple" and settings.draft_tokens:
             home = draft_device(shape, settings, rig.gpus, self._devices)
             own, its_settings = draft_as_a_model(rig, settings, home)
             self._draft_model = Timing(own, machine, its_settings, Budget(budget.ram))

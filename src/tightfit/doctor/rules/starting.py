@@ -62,7 +62,7 @@ def later_shard(case: Case) -> Iterator[Finding]:
 
 def drafts_without_a_block(case: Case) -> Iterator[Finding]:
     rig = case.outcome.rig
-    asks = case.settings.spec_type == "draft-mtp" and "--model-draft" not in case.launch.others
+    asks = case.settings.spec_type == "draft-mtp" and "draft_model" not in case.launch.pins
     if rig and asks and not rig.shape.draft_layers:
         yield Finding(
             "no-mtp-block",
