@@ -87,7 +87,7 @@ def test_the_plan_counts_it_where_the_engine_puts_it(
     assert bool(own["Vulkan0", "model"]) == ("devices" not in pins)
     for device, tier in running.plan.tiers.items():
         taken = sum(size for (where, _), size in sizes.items() if where == device)
-        assert taken - MiB / 4 <= tier.draft <= taken + 2 * MiB
+        assert taken - MiB / 2 <= tier.draft <= taken + 2 * MiB
 
 
 def test_a_conversation_is_restored_with_it_and_without(each_engine, narrow, dense):

@@ -46,7 +46,7 @@ TYPED = {
     **{"reasoning_effort": "low", "template_arguments": '{"a":1}', "reasoning_format": "none"},
     **{"template_text": "chatml", "samplers": "top_k", "dry_allowed_length": "5"},
     **{"devices": "CUDA1", "draft_devices": "CUDA0", "split_mode": "row", "adapters": __file__},
-    **{"draft_kv_k": "q8_0", "draft_kv_v": "q8_0"},
+    **{"draft_kv_k": "q8_0", "draft_kv_v": "q8_0", "main_gpu": "1"},
 }
 # Knobs that mean something only beside another.
 BESIDE = {"kv_unified": {"slots": 2}, "pager_readers": {"expert_cache": GiB}}

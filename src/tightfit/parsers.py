@@ -222,7 +222,7 @@ def scaled_paths(text: str) -> tuple[tuple[str, float], ...]:
     """Read PATH[:SCALE],... in which a path may have colons, and commas between quotes."""
     items = [text]
     if len(text) < _LONGEST_LIST and not os.path.isfile(_scaled_path(text)[0]):  # noqa: PTH113
-        items = next(csv.reader([" ".join(text.splitlines())]), None) or items
+        items = next(csv.reader([" ".join(text.splitlines())])) or items
     return tuple(_scaled_path(item.strip()) for item in items)
 
 

@@ -100,6 +100,8 @@ def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
         pins |= {"slots": _AUTO_SLOTS, "kv_unified": True}
     if pins.get("tensor_overrides") == (MATCHES_NOTHING,):
         pins |= {"tensor_overrides": (), "pipeline": False}
+    if launch.cpu_only or pins.get("devices") == tuple(gpu.device for gpu in site.machine.gpus):
+        pins.pop("devices", None)  # as if the machine had no others
     if launch.cpu_only:
         pins.pop("vision_on_gpu", None)
     if "draft_model" in pins:
