@@ -191,6 +191,15 @@ def test_this_machine_is_surveyed_once_and_a_mirror_may_ignore_ranges(hub):
     assert coarse.budget.ram.weights < fine.budget.ram.weights
 
 
+def test_the_rows_count_the_projector_and_the_draft_model_that_were_given(hub, tmp_path):
+    hub.repos["org/repo"] = made.repository(TINY, ("Q4_K_M", "Q8_0"))
+    flags = "--mmproj", made.projector().write(tmp_path / "mmproj.gguf")
+    flags += "-md", opened(tmp_path, TINY, "Q2_K").path
+    whole = json.loads(printed("laptop8g", "org/repo", "--json", *flags))
+    default, other = (file["plan"] for file in whole.pop("comparison")["files"])
+    assert whole == default | {"advice": []} and other["ram"]["vision"] and other["ram"]["draft"]
+
+
 def test_modelscope_is_compared_too(monkeypatch, tmp_path):
     with running_hub(monkeypatch, tmp_path, modelscope=True) as hub:
         hub.repos["org/repo"] = whole_files(("Q4_K_M", "Q8_0"))

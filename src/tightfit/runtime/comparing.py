@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.model.companions import with_companions
 from tightfit.model.drafts import main_blocks
 from tightfit.model.keys import Keys
 from tightfit.model.model import File, Model
@@ -61,16 +62,28 @@ def compare_quantisations(
 
     from tightfit.model.hub.quantisations import quantisations
 
+    files = quantisations(source)
+    readable = (file.model for file in sorted(files, key=lambda file: not file.is_default))
+    if not (first := next(filter(None, readable), None)):
+        return None
+    given = with_companions(first, goal.pinned, download=False)  # once, as -md may be on a hub
+
     def planned(file: Quantisation) -> tuple[Quantisation, Plan | None]:
         if not file.model:
             return file, None
-        model = replace(file.model, projector=projector or file.model.projector)
+        model = replace(
+            file.model,
+            projector=projector or file.model.projector,
+            draft=(given if goal.pinned.get("draft_model") else file.model).draft,
+            draft_model=given.draft_model,
+            adapters=given.adapters,
+        )
         try:
             return file, planner.plan(model, goal.without_suggestions())
         except BadInput as error:
             return replace(file, error=str(error)), None
 
-    rows = tuple(map(planned, quantisations(source)))
+    rows = tuple(map(planned, files))
     contenders = [Contender(file, plan) for file, plan in rows if plan]
     return Shortlist(source, rows, _recommended(contenders)) if contenders else None
 
