@@ -185,6 +185,10 @@ def test_an_image_and_a_system_prompt_reach_the_model(server, dense, tmp_path):
     assert min(with_image, with_system - len("Be brief.")) > plain
 
 
+def test_what_is_no_image_is_refused(server, dense):
+    assert "image" in run(dense, "Look", "--image", __file__, status=2)[1].partition("Error:")[2]
+
+
 def test_a_key_is_asked_for_and_a_killed_server_is_forgotten(tiny, fresh_home):
     with serving(tiny, "--api-key", "sesame", "-t", "1", "--reasoning", "off") as server:
         (record,) = fresh_home.glob("servers/*.json")
@@ -290,3 +294,13 @@ def test_on_a_terminal_a_paste_is_one_turn(home, dense):
             os.close(ours)
     pasted = "  def f():\n\n\treturn '你好'"
     assert questions(home) == [pasted, "not\n\tmarked", "a\nb", "c\nd", "c\nd"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("run --conti", "plain,--continue"), ("run m", "file,m"), ("run m -f n", "file,n")],
+)
+def test_the_shell_completes_flags_and_files(typed, offered):
+    asked = {"COMP_WORDS": f"tightfit {typed}", "COMP_CWORD": str(len(typed.split()))}
+    done = tightfit(env=os.environ | asked | {"_TIGHTFIT_COMPLETE": "bash_complete"})
+    assert done.stdout.split() == [offered]

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import re
 import signal
 import sys
 from types import FrameType
@@ -55,6 +56,9 @@ class _Commands(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f".{cmd_name}", __name__), cmd_name
         )
+        for param in command.params if ctx.resilient_parsing else ():
+            if re.search("FILE|MODEL", param.make_metavar(ctx)):  # or the shell would offer none
+                param.type = click.Path()
         return command
 
 
