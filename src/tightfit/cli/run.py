@@ -137,6 +137,8 @@ def _connect(
     loader: Loader, has_images: bool, values: dict[str, Any]
 ) -> AbstractContextManager[Connection]:
     keys = given_keys(values["api_key"])
+    if values["host"] is not None or values["port"] is not None:
+        say("Left out --host and --port: `run` finds this machine's servers by itself.")
     if not values["no_server"] and (found := find_server(loader, keys, has_images, say)):
         return nullcontext(found)
     if has_images and loader.model.projector:  # so that the plan does not give it up

@@ -67,6 +67,8 @@ def converse(
             if not forgiving:
                 raise
             say(str(stop))
+            if chat.attachments:
+                say("The files that you added wait for the next message. /clear removes them.")
     if chat.attachments:
         say("The files that you added were not sent, since no message followed them.")
 
