@@ -5,15 +5,20 @@ import select
 import subprocess
 import sys
 
+import httpx2
 import pytest
 
 from conftest import GRANITE
 from support import models
 from support.command import TIGHTFIT, posix_signals, serving, tightfit
 from support.talk import bitmap, kill_everything, words
-from tightfit.conversations.store import Store
+from tightfit.conversations.store import Store, default_folder
 from tightfit.errors import TightfitError
+from tightfit.model.model import load_model
+from tightfit.runtime.loader import Loader
+from tightfit.settings import Goal
 from tightfit.terminal import piped
+from tightfit.terminal.connection import Connection, find_server
 
 BRIEF = ("--temp", "0", "-n", "16", "-t", "1", "--json")
 NOTE = "会议记录\nThe meeting is on Monday.\nThe code word is PELICAN.\n请保密。\n"
@@ -183,6 +188,16 @@ def test_an_image_and_a_system_prompt_reach_the_model(server, dense, tmp_path):
         run(dense, "Look", *flags)
     with_image, with_system, plain = (e["prompt_tokens"] for e in server.status()["requests"][:3])
     assert min(with_image, with_system - len("Be brief.")) > plain
+
+
+def test_a_server_that_is_still_loading_is_waited_for(server, dense, monkeypatch):
+    statuses = [{"state": "loading", "models": []}, server.status()]
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=statuses.pop(0)))
+    client = httpx2.Client(base_url=server.url, transport=transport)
+    monkeypatch.setattr(Connection, "client", lambda _: client)
+    loader, said = Loader(load_model(dense), Goal(), store=Store(default_folder())), []
+    assert find_server(loader, (), False, said.append).context == 2048
+    assert [line.split()[0] for line in said] == ["Waiting", "Using"]
 
 
 def test_what_is_no_image_is_refused(server, dense):

@@ -53,13 +53,11 @@ def flags_of(loader: Loader) -> dict[str, str]:
         "projector": projector and f"--mmproj {projector.path.resolve()}",
         "vision": goal.pinned.get("vision") is False and "--no-mmproj",
         "store": not store and "--no-conversations",
-        "folder": store
-        and store.folder != default_folder()
-        and f"--conversations-dir {store.folder}",
-        "quota": store
-        and store.quota != DEFAULT_QUOTA
-        and f"--conversations-size {format_size(store.quota)}",
     }
+    if store and store.folder != default_folder():
+        others["folder"] = f"--conversations-dir {store.folder}"
+    if store and store.quota != DEFAULT_QUOTA:
+        others["quota"] = f"--conversations-size {format_size(store.quota)}"
     pinned = {name: as_flags({name: value}) for name, value in goal.pinned.items() if name in KNOBS}
     return pinned | {name: flag for name, flag in others.items() if isinstance(flag, str) and flag}
 
