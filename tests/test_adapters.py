@@ -16,7 +16,7 @@ from tightfit.conversations.origin import origin_of
 from tightfit.errors import BadInput
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
-from tightfit.settings import Settings
+from tightfit.settings import KNOBS, Settings
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -150,3 +150,23 @@ def test_an_emitted_command_has_every_lora_or_is_refused(narrow, lora, tmp_path)
     assert f'lora-scaled = {other}:1.0,"{lora}:0.5"\n' in tightfit(*flags, f"{lora}:0.5").stdout
     colon = shutil.copy(lora, tmp_path / "C:lora.gguf")
     assert "cannot take a path with a colon" in tightfit(*flags, f"{colon}:0.5").stderr
+
+
+def test_one_file_is_served_with_and_without_and_run_takes_the_right_one(narrow, lora, tmp_path):
+    tables = (
+        f"[models.poet]\nmodel = '{narrow}'\nlora = '{lora}'\n[models.plain]\nmodel = '{narrow}'"
+    )
+    (config := tmp_path / "serve.toml").write_text(tables, encoding="utf-8")
+    with serving("--config", config, "-t", "1", "--context", "1k") as server:
+        poet, plain = (server.complete("Hi", model=name).json() for name in ("poet", "plain"))
+        done = tightfit("run", narrow, "Hi", "-n", "2", "--no-stdin")
+    assert poet["tokens"] != plain["tokens"]
+    assert "it answers with a LoRA" in done.stderr
+    assert "Using the server" in done.stderr
+
+
+@pytest.mark.parametrize("knob", ["adapters", "draft_model"])
+@pytest.mark.parametrize("name", ["~nobody-at-all/a.gguf", "a" * 5000, ""], ids=range(3))
+def test_a_name_that_is_no_path_is_refused(narrow, knob, name):
+    with pytest.raises(BadInput, match=r"no file|is missing|names no model"):
+        with_companions(locate(str(narrow)), {knob: KNOBS[knob].parse(name)})

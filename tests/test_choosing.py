@@ -330,3 +330,9 @@ def test_a_start_gives_the_advice_once_before_it_loads(hollow_27b, monkeypatch):
         with pytest.raises(InterruptedError):
             loader.start(found)
     assert ["would fit the card" in line for line in said] == [True, False] and "NInfer" in said[1]
+
+
+def test_each_file_is_planned_with_the_draft(hub, dense):
+    hub.repos["org/repo"] = made.repository(TINY, ("Q4_K_M", "Q8_0"))
+    rows = compared("p2000", pinned={"draft_model": str(dense)}).rows
+    assert [plan.budget.gpus[0].draft > 0 for _, plan in rows] == [True, True]

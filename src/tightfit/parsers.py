@@ -3,9 +3,9 @@
 import csv
 import json
 import math
-import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -199,9 +199,15 @@ def write_overrides(pairs: tuple[tuple[str, str], ...]) -> str:
 
 
 def file(text: str) -> str:
-    if not (path := Path(text).expanduser()).is_file():
+    if not ((path := existing(text)) and path.is_file()):
         raise BadInput(f"There is no file {text!r}. Check the path.")
-    return str(path.absolute())
+    return str(path)
+
+
+def existing(text: str) -> Path | None:
+    with suppress(OSError, RuntimeError):  # too long for a path, or an unknown ~user
+        return path.absolute() if (path := Path(text).expanduser()).exists() else None
+    return None
 
 
 def devices(text: str) -> tuple[str, ...]:
@@ -215,13 +221,13 @@ def model_spec(text: str) -> str:
     """Make a path absolute, and leave a model's name as it is."""
     if not text.strip():
         raise BadInput("It names no model. Give a .gguf file, or org/repo.")
-    return str(path.absolute()) if (path := Path(text).expanduser()).exists() else text
+    return str(existing(text) or text)
 
 
 def scaled_paths(text: str) -> tuple[tuple[str, float], ...]:
     """Read PATH[:SCALE],... in which a path may have colons, and commas between quotes."""
     items = [text]
-    if len(text) < _LONGEST_LIST and not os.path.isfile(_scaled_path(text)[0]):  # noqa: PTH113
+    if len(text) < _LONGEST_LIST and not existing(_scaled_path(text)[0]):
         items = next(csv.reader([" ".join(text.splitlines())])) or items
     return tuple(_scaled_path(item.strip()) for item in items)
 

@@ -13,6 +13,7 @@ from tightfit.model.locate import locate
 from tightfit.model.model import File, Model
 from tightfit.model.progress import SILENT, Progress
 from tightfit.model.shape import shape_of
+from tightfit.parsers import existing
 
 _TOKENS = "tokenizer.ggml.tokens"
 # The engine's own rules: the sizes may differ by padding, and the first tokens by their names.
@@ -28,8 +29,8 @@ def with_companions(
     if spec := pinned.get("draft_model"):
         if pinned.get("pooling", model.pooling):
             raise BadInput(f"{model.name} writes no text, so it has no use for -md. Leave it out.")
-        path = Path(spec).expanduser()
-        file = File(path.absolute(), read_header(path)) if _is_gguf(path) else None
+        path = existing(spec)
+        file = File(path, read_header(path)) if path and _is_gguf(path) else None
         if file and file.is_draft:
             model = _with_mtp_file(model, file)
         else:

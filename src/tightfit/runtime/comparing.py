@@ -79,6 +79,7 @@ def compare_quantisations(
             adapters=given.adapters,
         )
         try:
+            model = with_companions(model, goal.pinned, download=False)
             return file, planner.plan(model, goal.without_suggestions())
         except BadInput as error:
             return replace(file, error=str(error)), None

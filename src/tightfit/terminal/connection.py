@@ -114,6 +114,8 @@ class _OwnActivity(Activity):
 def _connect(
     url: str, served: ServedModel, loader: Loader, keys: Sequence[str], say: Say
 ) -> Connection:
+    if "adapters" in served.flags and not loader.model.adapters:
+        raise _Unsuitable(f"it answers with a LoRA. Give {served.flags['adapters']} to use it")
     fields = _request_fields(_per_request(loader))
     connection = Connection(url, next(iter(keys), None), served.name, False, fields=fields)
     status = _status_of(connection, say)
