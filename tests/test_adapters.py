@@ -16,7 +16,8 @@ from tightfit.conversations.origin import origin_of
 from tightfit.errors import BadInput
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
-from tightfit.settings import KNOBS, Settings
+from tightfit.runtime.profiles.matching import limits_of
+from tightfit.settings import KNOBS, Goal, Settings
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -170,3 +171,8 @@ def test_one_file_is_served_with_and_without_and_run_takes_the_right_one(narrow,
 def test_a_name_that_is_no_path_is_refused(narrow, knob, name):
     with pytest.raises(BadInput, match=r"no file|is missing|names no model"):
         with_companions(locate(str(narrow)), {knob: KNOBS[knob].parse(name)})
+
+
+def test_a_profile_holds_only_with_the_same_draft_and_loras():
+    pinned = {"adapters": (("a.gguf", 0.5),), "draft_model": "b.gguf", "tensor_split": (3.0, 1.0)}
+    assert limits_of(Goal(pinned)) == {"--lora": "a.gguf:0.5", "-md": "b.gguf", "-ts": "(3.0, 1.0)"}

@@ -77,6 +77,7 @@ class Knob:
     help: str
     parse: Callable[[str], Any] | None  # None for a switch; it returns None for "planner's choice"
     metavar: str = "N"
+    aliases: tuple[str, ...] = ()  # spellings that are taken, but that no message suggests
     write: Callable[[Any], str] = str  # the inverse of `parse`
     unusable: tuple[str, ...] = ()  # values that llama.cpp takes and that are left out here
     repeats: bool = False  # its value is a tuple, and each further flag adds to it
@@ -90,6 +91,10 @@ class Knob:
     affects: Affects = Affects.NOTHING
     group: Group | None = None
     cost: Cost | None = None
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (*self.flags, *self.aliases)
 
     def switch(self, is_on: bool) -> str:
         """Return the flag that turns it on or off."""

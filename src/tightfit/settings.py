@@ -376,9 +376,10 @@ class Settings:
     )
     draft_tokens: int = _knob(
         0,
-        "--draft --draft-n --draft-max --spec-draft-n-max",
+        "--spec-draft-n-max",
         "Tokens that are drafted at a time.",
         parsers.whole(0, 64),
+        aliases=("--draft-max", "--draft-n", "--draft"),
         engines=_BOTH,
         embedded=Param("speculative.draft.n_max", lambda tokens: tokens or None),
         affects=Affects.BUFFERS | Affects.SPEED | Affects.TURN,
@@ -440,24 +441,27 @@ class Settings:
     draft_kv_v: str = _draft_cache_type("v", "Type of the values in the draft's KV cache.")
     fewest_draft_tokens: int | None = _knob(
         None,
-        "--draft-min --draft-n-min --spec-draft-n-min",
+        "--spec-draft-n-min",
         "A draft of fewer tokens than this is not checked.",
         parsers.whole(0, 64),
+        aliases=("--draft-min", "--draft-n-min"),
         embedded=Param("speculative.draft.n_min"),
     )
     draft_min_p: float | None = _knob(
         None,
-        "--draft-p-min --spec-draft-p-min",
+        "--spec-draft-p-min",
         "A draft ends at a token that is less likely than this.",
         parsers.real(0, 1),
+        aliases=("--draft-p-min",),
         embedded=Param("speculative.draft.p_min"),
     )
     adapters: tuple[tuple[str, float], ...] = _knob(
         (),
-        "--lora-scaled --lora",
+        "--lora",
         "A LoRA for the model, with a scale of 1 unless one follows; repeatable.",
         parsers.adapters,
         metavar="FILE[:SCALE]",
+        aliases=("--lora-scaled",),
         write=parsers.write_adapters,
         repeats=True,
         passed=Passed.NEVER,

@@ -108,7 +108,7 @@ def shared_options() -> Iterator[click.Option]:
     yield _option("cpu_moe", "-cmoe --cpu-moe", "Keep all experts in RAM.", is_flag=True)
     for name, knob in KNOBS.items():
         if knob.parse:
-            parsed, flags = Parsed(knob.parse, knob.metavar), " ".join(knob.flags)
+            parsed, flags = Parsed(knob.parse, knob.metavar), " ".join(knob.spellings)
             yield _option(name, flags, knob.help, type=parsed, multiple=knob.repeats)
         else:
             pairs = [*knob.flags, *(f" /{flag}" for flag in knob.off_flags)]

@@ -21,7 +21,7 @@ class KnownFlag:
 
     @property
     def setting(self) -> str | None:
-        return next((name for name, knob in KNOBS.items() if set(knob.flags) & set(self.on)), None)
+        return next((name for name, knob in KNOBS.items() if {*knob.spellings} & {*self.on}), None)
 
 
 _GONE = "Leave it out."

@@ -30,8 +30,7 @@ class Dialect:
         return self._flags is None or flag in self._flags
 
     def first_of(self, flags: Sequence[str]) -> str | None:
-        # Current builds list the older --draft flags, but only to refuse them.
-        long_first = sorted(flags, key=lambda x: not x.startswith("--") or x.startswith("--draft"))
+        long_first = sorted(flags, key=lambda flag: not flag.startswith("--"))
         return next(filter(self.has, long_first), None)
 
     def require(self, *flags: str) -> str:
@@ -130,7 +129,7 @@ def _knob(name: str, settings: Settings, dialect: Dialect) -> Iterator[Flag]:
 
 def _given(knob: Knob, value: object, dialect: Dialect) -> list[Flag]:
     if knob.parse:
-        return [Flag(dialect.require(*knob.flags), text) for text in knob.texts(value)]
+        return [Flag(dialect.require(*knob.spellings), text) for text in knob.texts(value)]
     return [Flag(dialect.require(*(knob.flags if value else knob.off_flags)))]
 
 

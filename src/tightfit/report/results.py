@@ -128,7 +128,8 @@ def settings_text(values: dict[str, Any]) -> str:
         elif isinstance(value, int) and isinstance(default, int):
             words.append(f"{knob.flags[0]} {knob.write(value)}")
         else:
-            words.append(f"{knob.flags[0]} {_flat(value)}")
+            separators = ",:" if ":" in knob.metavar and "=" not in knob.metavar else ",="
+            words.append(f"{knob.flags[0]} {_flat(value, separators)}")
     return " ".join(words)
 
 

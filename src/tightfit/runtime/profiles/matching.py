@@ -18,17 +18,23 @@ from tightfit.runtime.profiles.candidates import (
 )
 from tightfit.runtime.profiles.profile import Profile, stored_profiles
 from tightfit.runtime.survey import Survey
-from tightfit.settings import KNOBS, Goal, affecting
+from tightfit.settings import KNOBS, Goal, affecting, spell
 from tightfit.units import MiB
 
 Say = Callable[[str], None]
 _SAME_SIZE = 0.03  # the OS's figure for the same memory differs from boot to boot
 _LIMITING = affecting(Affects.PLACEMENT)
+# Stored profiles hold these as Python writes them.
+_FORMAT_1 = ("tensor_split", "tensor_overrides", "gpu_expert_cache", "expert_cache")
 
 
 def limits_of(goal: Goal) -> dict[str, Any]:
     """By flag. What is fastest under these says little about what is without them."""
-    limits = {KNOBS[n].flags[0]: str(goal.pinned[n]) for n in _LIMITING if n in goal.pinned}
+    limits = {
+        KNOBS[name].flags[0]: str(value) if name in _FORMAT_1 else spell(name, value)
+        for name in _LIMITING
+        if (value := goal.pinned.get(name)) is not None
+    }
     ceilings = {"--ram": goal.ram, "--vram": goal.vram}
     limits |= {flag: f"{size // MiB}M" for flag, size in ceilings.items() if size is not None}
     return limits | ({} if goal.pager else {"--no-pager": ""})
