@@ -14,9 +14,9 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.disk import partial_path
 from tightfit.model.convert import check_convertible, convert, converted_size, source_files
 from tightfit.model.convert.quantise import quantise
-from tightfit.model.disk import partial_path
 from tightfit.model.model import load_model
 from tightfit.units import MiB
 

@@ -17,9 +17,9 @@ from support.releases import RELEASES, running_publisher, zipped
 from tightfit import file_ops
 from tightfit.engine.install import choose_build, install, installed, store, unpack
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files import web
 from tightfit.home import home
 from tightfit.machine.machine import Gpu
-from tightfit.model import web
 from tightfit.units import GiB
 
 CAPABILITIES = {
@@ -384,7 +384,7 @@ def test_what_a_killed_install_left_is_ignored_and_then_removed(publisher):
     script = f"""
 import os, types
 from tightfit.engine.install import Build, install
-from tightfit.model import web
+from tightfit.files import web
 web.OFFICIAL.update({web.OFFICIAL!r})
 die = lambda task, *_: task.startswith("Unpacking") and os._exit(9)
 install(Build("cpu", "", "server"), types.SimpleNamespace(update=die))

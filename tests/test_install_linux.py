@@ -17,9 +17,9 @@ from support.releases import running_publisher, tarred
 from tightfit.engine.embedded import EmbeddedDriver
 from tightfit.engine.install import choose_build, install, installed, next_build, unpack
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files import web
 from tightfit.home import home
 from tightfit.machine.machine import Gpu
-from tightfit.model import web
 from tightfit.model.model import load_model
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Setup, survey

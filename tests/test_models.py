@@ -16,9 +16,9 @@ from support.other_tools import new_user, write
 from tightfit import file_ops
 from tightfit.cli import tightfit
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.progress import SILENT
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import local_models, locate
-from tightfit.model.progress import SILENT
 from tightfit.model.pull import pull
 from tightfit.model.store import Shelf
 from tightfit.runtime import stock

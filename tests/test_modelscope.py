@@ -17,9 +17,9 @@ from support.hub import (
     split_gguf,
 )
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.progress import SILENT
 from tightfit.model.hub import hugging_face, modelscope
 from tightfit.model.locate import locate
-from tightfit.model.progress import SILENT
 from tightfit.model.pull import pull
 from tightfit.model.spec import parse_spec
 from tightfit.units import MiB

@@ -12,7 +12,7 @@ import pytest
 
 from support.command import TIGHTFIT, serving, tightfit
 from support.releases import running_publisher, zipped
-from tightfit.model import web
+from tightfit.files import web
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="installs the Linux wheel"

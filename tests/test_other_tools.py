@@ -16,9 +16,9 @@ from support.command import serving, tightfit
 from support.hub import gguf_bytes, running_hub, split_gguf
 from support.other_tools import new_user, write
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.progress import SILENT
 from tightfit.model.locate import local_models, locate
 from tightfit.model.other_tools import OWN_MODELS_ONLY, ollama
-from tightfit.model.progress import SILENT
 from tightfit.model.pull import pull
 from tightfit.model.removal import to_remove
 

@@ -23,7 +23,7 @@ from support.other_tools import User, write
 from support.releases import running_publisher, zipped
 from support.talk import FROM_DISK, Talk, once_saved, warnings, words
 from support.wine import finished, installed_on_windows
-from tightfit.model import web
+from tightfit.files import web
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs under Wine")
 

@@ -13,7 +13,7 @@ from tightfit import file_ops
 from tightfit.engine.command import Command
 from tightfit.engine.failures import diagnose
 from tightfit.engine.install import choose_build, install, installed
-from tightfit.model.progress import SILENT
+from tightfit.files.progress import SILENT
 from tightfit.model.pull import pull
 from tightfit.native.library import library_obstacle
 from tightfit.stash import Stash

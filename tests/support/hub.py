@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 from support.loopback import QuietHandler
-from tightfit.model import download
+from tightfit.files import download
 
 # Imported before HF_ENDPOINT is set: huggingface_hub would keep that value for later tests.
 from tightfit.model.hub import hugging_face  # noqa: F401

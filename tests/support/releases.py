@@ -17,7 +17,7 @@ import pytest
 
 from support.loopback import QuietHandler
 from tightfit.engine.install import store, wheel
-from tightfit.model import download, web
+from tightfit.files import download, web
 
 RELEASES = "/api/repos/ggml-org/llama.cpp/releases"
 _SITES = {

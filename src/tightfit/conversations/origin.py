@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tightfit.files.disk import sampled_digest
 from tightfit.knob import Affects
-from tightfit.model.disk import sampled_digest
 from tightfit.model.model import Model
 from tightfit.settings import Settings, affecting
 

@@ -26,7 +26,7 @@ from tightfit.conversations.state_file import (
 from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import Tokens, common_prefix
 from tightfit.engine.client import EngineClient, EngineRefusal
-from tightfit.model.disk import sync
+from tightfit.files.disk import sync
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
 from tightfit.plan.caches import checkpoint_bytes

@@ -14,6 +14,7 @@ from tightfit.engine.flags import Dialect
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.files.progress import SILENT
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Machine
@@ -22,7 +23,6 @@ from tightfit.machine.probe import probe
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate, open_if_here
 from tightfit.model.model import Model, load_projector
-from tightfit.model.progress import SILENT
 from tightfit.model.spec import HubSpec, parse_spec
 from tightfit.plan.plan import Capabilities
 

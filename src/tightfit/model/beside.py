@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tightfit.errors import BadInput
+from tightfit.files.progress import Progress
 from tightfit.model.choose import Offer
 from tightfit.model.drafts import drafts_for, wants_draft_file
 from tightfit.model.header import read_header
 from tightfit.model.model import File, Model
-from tightfit.model.progress import Progress
 
 
 def pick_draft(

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.files.progress import SILENT, Progress
 from tightfit.model import drafts
 from tightfit.model.adapters import open_adapter
 from tightfit.model.header import LongArray, read_header, read_strings
 from tightfit.model.locate import locate
 from tightfit.model.model import File, Model
-from tightfit.model.progress import SILENT, Progress
 from tightfit.model.shape import shape_of
 from tightfit.parsers import existing
 

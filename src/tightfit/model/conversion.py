@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tightfit.errors import BadInput
-from tightfit.model.disk import sha256_of
-from tightfit.model.progress import Progress
+from tightfit.files.disk import sha256_of
+from tightfit.files.progress import Progress
 from tightfit.model.store import Entry, Shelf, safe_name
 
 QUANT = "Q8_0"

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.families import open_file
+from tightfit.files.disk import require_space
+from tightfit.files.progress import Progress
 from tightfit.model import conversion
 from tightfit.model.beside import with_local_draft
 from tightfit.model.choose import NAMED_AS_DRAFT, Offer, first_offer
-from tightfit.model.disk import require_space
 from tightfit.model.model import Model
-from tightfit.model.progress import Progress
 from tightfit.model.store import Shelf
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from tightfit.errors import BadInput
+from tightfit.files.progress import Progress
 from tightfit.model.model import SHARD_NAME, Model
-from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 
 Say = Callable[[str], None]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.families import open_file
+from tightfit.files.progress import SILENT, Progress
 from tightfit.model.beside import with_local_draft
 from tightfit.model.folder import open_folder
 from tightfit.model.local import LocalModel, Say, named, only_one
@@ -11,7 +12,6 @@ from tightfit.model.model import Model
 from tightfit.model.other_tools import copies_of, foreign_models
 from tightfit.model.other_tools.foreign import ForeignModel
 from tightfit.model.own import OwnModel, own_models
-from tightfit.model.progress import SILENT, Progress
 from tightfit.model.spec import HubSpec, missing, parse_spec
 from tightfit.model.store import Shelf
 

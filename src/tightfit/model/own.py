@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tightfit import file_ops
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.progress import Progress
 from tightfit.model.conversion import QUANT
 from tightfit.model.local import LocalModel, Say, entries_of, files_below
 from tightfit.model.model import Model
-from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf, label_of, places_of, store_folder
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.disk import explain_failures, sha256_of, size_of
+from tightfit.files.progress import Progress
 from tightfit.model.choose import first_offer
-from tightfit.model.disk import explain_failures, sha256_of, size_of
 from tightfit.model.locate import locate, resolve
 from tightfit.model.model import Model
 from tightfit.model.other_tools import copies_of
 from tightfit.model.other_tools.foreign import ForeignModel, stated_checksum
 from tightfit.model.own import OwnModel
-from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf
 
@@ -60,8 +60,8 @@ def pull(spec: str, progress: Progress, *, verify: bool = False) -> Pulled:
 
 
 def _pull_from_hub(source: HubSpec, progress: Progress, verify: bool) -> Pulled:
+    from tightfit.files.web import Unreachable
     from tightfit.model.hub.fetch import fetch
-    from tightfit.model.web import Unreachable
 
     shelf = Shelf.of_repo(source.repo)
     recorded = shelf.entries().get(source.quant.lower())

@@ -21,10 +21,10 @@ import msgspec
 from tightfit import file_ops
 from tightfit.errors import BadInput, TightfitError
 from tightfit.families import open_file
+from tightfit.files.disk import explain_failures, partial_path, size_of
+from tightfit.files.progress import Progress
 from tightfit.home import home
-from tightfit.model.disk import explain_failures, partial_path, size_of
 from tightfit.model.model import Model
-from tightfit.model.progress import Progress
 from tightfit.model.spec import ON_MODELSCOPE
 
 FORMAT_VERSION = 1

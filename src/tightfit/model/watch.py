@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tightfit.model.disk import sampled_digest
+from tightfit.files.disk import sampled_digest
 
 
 class FileWatch:

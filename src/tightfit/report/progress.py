@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tightfit.model.progress import Progress
+from tightfit.files.progress import Progress
 from tightfit.units import format_size
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tightfit.files.disk import sampled_digest
 from tightfit.machine.machine import Machine
-from tightfit.model.disk import sampled_digest
 from tightfit.runtime.privacy import anonymous
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Settings

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.errors import TightfitError
+from tightfit.files.progress import SILENT
 from tightfit.model.local import LocalModel, Say, total_size
 from tightfit.model.locate import local_models
 from tightfit.model.model import Model, Role, role_of
 from tightfit.model.own import OwnModel
-from tightfit.model.progress import SILENT
 from tightfit.model.store import store_folder
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Setup, Survey, survey

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from tightfit.errors import TightfitError
-from tightfit.model.disk import partial_path, require_space, size_of
-from tightfit.model.download import Download
-from tightfit.model.progress import Progress
+from tightfit.files.disk import partial_path, require_space, size_of
+from tightfit.files.download import Download
+from tightfit.files.progress import Progress
+from tightfit.files.web import GITHUB, OFFICIAL, Site
 from tightfit.model.store import safe_name
-from tightfit.model.web import GITHUB, OFFICIAL, Site
 from tightfit.units import GiB, format_size
 
 LARGEST_ARCHIVE = 4 * GiB

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from tightfit.engine.install.archive import Archive, listed_archive
 from tightfit.errors import TightfitError
-from tightfit.model.web import Site
+from tightfit.files.web import Site
 
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"']+)""", re.I)
 

@@ -5,8 +5,8 @@ from functools import partial
 
 from tightfit.engine.install import store
 from tightfit.engine.install.choose import Build, choose_build
+from tightfit.files.progress import SILENT, Progress
 from tightfit.machine.machine import Gpu, System
-from tightfit.model.progress import SILENT, Progress
 
 
 def next_build(

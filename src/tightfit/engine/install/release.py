@@ -15,8 +15,8 @@ from tightfit.engine.install.loading import does_not_load, load_failure
 from tightfit.engine.install.store import LINUX_SERVER, WINDOWS_SERVER
 from tightfit.engine.install.unpack import unpack
 from tightfit.errors import BadInput, TightfitError
-from tightfit.model.progress import Progress
-from tightfit.model.web import GITHUB_API, NotFound
+from tightfit.files.progress import Progress
+from tightfit.files.web import GITHUB_API, NotFound
 
 _TAG_VARIABLE = "TIGHTFIT_LLAMA_CPP_TAG"
 _POINTER = "nightly-tag.txt"

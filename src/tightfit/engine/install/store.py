@@ -21,9 +21,9 @@ import msgspec
 from tightfit import file_ops
 from tightfit.engine.install.choose import BACKENDS, Kind
 from tightfit.errors import TightfitError
+from tightfit.files.disk import explain_failures, partial_path, size_of
+from tightfit.files.progress import Progress
 from tightfit.home import home
-from tightfit.model.disk import explain_failures, partial_path, size_of
-from tightfit.model.progress import Progress
 
 FORMAT_VERSION = 1
 WINDOWS_SERVER, LINUX_SERVER = "llama-server.exe", "llama-server"

@@ -11,8 +11,8 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 
 from tightfit import file_ops
 from tightfit.errors import TightfitError
-from tightfit.model.disk import require_space, sync
-from tightfit.model.progress import Progress
+from tightfit.files.disk import require_space, sync
+from tightfit.files.progress import Progress
 from tightfit.model.store import safe_name
 from tightfit.units import GiB, MiB, format_size
 

@@ -10,8 +10,8 @@ from tightfit.engine.install.loading import OWN_BUILD, does_not_load, glibc_vers
 from tightfit.engine.install.store import CUDA_RUNTIME, environment_for
 from tightfit.engine.install.unpack import unpack
 from tightfit.errors import TightfitError
-from tightfit.model.progress import Progress
-from tightfit.model.web import PYPI_INDEX, WHEEL_INDEX
+from tightfit.files.progress import Progress
+from tightfit.files.web import PYPI_INDEX, WHEEL_INDEX
 
 CHANNELS = {"cuda12": "cu128", "cuda13": "cu132", "vulkan": "vulkan"}
 # The CUDA wheels bundle no runtime. These are NVIDIA's packages of the toolkits that built them.

@@ -11,13 +11,13 @@ import numpy as np
 import psutil
 
 from tightfit import file_ops
+from tightfit.files.disk import explain_failures, partial_path, require_space
 from tightfit.model.convert.config import read_config
 from tightfit.model.convert.files import CONFIG, read_json
 from tightfit.model.convert.quantise import quantise
 from tightfit.model.convert.safetensors import find_tensors
 from tightfit.model.convert.tensors import Piece, Planned, plan_tensors
 from tightfit.model.convert.vocabulary import add_vocabulary
-from tightfit.model.disk import explain_failures, partial_path, require_space
 from tightfit.units import MiB
 
 _MOST_THREADS = 4

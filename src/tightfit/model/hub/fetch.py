@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from tightfit.errors import BadInput
+from tightfit.files.disk import require_space, sha256_of
+from tightfit.files.download import bytes_to_fetch
+from tightfit.files.progress import Progress
 from tightfit.model.beside import pick_draft
 from tightfit.model.choose import Candidate, Offer, first_offer
 from tightfit.model.conversion import is_weights, not_converted
-from tightfit.model.disk import require_space, sha256_of
-from tightfit.model.download import bytes_to_fetch
 from tightfit.model.hub.peek import peek_header, peek_whole
 from tightfit.model.hub.repository import RemoteFile, Repository, open_repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
 from tightfit.model.model import File, Model, load_model
-from tightfit.model.progress import Progress
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Entry, Shelf, safe_name
 from tightfit.units import GiB, format_size

@@ -17,9 +17,9 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.web import HUGGING_FACE, Unreachable
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.model.spec import ON_MODELSCOPE
-from tightfit.model.web import HUGGING_FACE, Unreachable
 
 _LISTING_TIMEOUT = 10
 _LOG_IN = "set HF_TOKEN to an access token from https://huggingface.co/settings/tokens"

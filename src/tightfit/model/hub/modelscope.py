@@ -10,10 +10,10 @@ import httpx2
 import msgspec
 
 from tightfit.errors import BadInput, TightfitError
-from tightfit.model.download import Download
+from tightfit.files.download import Download
+from tightfit.files.web import MODELSCOPE, Declined, Unreachable
 from tightfit.model.hub.repository import RemoteFile, Repository
 from tightfit.model.spec import ON_MODELSCOPE
-from tightfit.model.web import MODELSCOPE, Declined, Unreachable
 
 MOST_FILES = 3000  # the hub cuts a listing off here, without saying so
 _BRANCH = "master"

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.files.progress import SILENT
+from tightfit.files.web import Unreachable
 from tightfit.model.beside import pick_draft
 from tightfit.model.choose import Candidate, Offer
 from tightfit.model.header import Header
@@ -14,10 +16,8 @@ from tightfit.model.hub.peek import peek_header
 from tightfit.model.hub.repository import Repository, open_repository
 from tightfit.model.model import File, Model, load_model
 from tightfit.model.precision import Quantisation
-from tightfit.model.progress import SILENT
 from tightfit.model.spec import HubSpec
 from tightfit.model.store import Shelf
-from tightfit.model.web import Unreachable
 
 _CONNECTIONS = 8
 _MOST_OUTAGES = 3  # files that get no answer, before the hub itself is taken to be down

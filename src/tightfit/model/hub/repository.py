@@ -9,9 +9,9 @@ from typing import ClassVar
 
 import httpx2
 
-from tightfit.model.download import Download
+from tightfit.files.download import Download
+from tightfit.files.web import Site
 from tightfit.model.spec import HubSpec
-from tightfit.model.web import Site
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from tightfit import file_ops
 from tightfit.errors import BadInput
+from tightfit.files.disk import require_space
+from tightfit.files.download import bytes_to_fetch
+from tightfit.files.progress import Progress
 from tightfit.model import conversion
-from tightfit.model.disk import require_space
-from tightfit.model.download import bytes_to_fetch
 from tightfit.model.hub.repository import Repository
-from tightfit.model.progress import Progress
 from tightfit.model.store import Entry, Shelf, safe_name
 
 

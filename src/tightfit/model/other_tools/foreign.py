@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.families import open_file
+from tightfit.files.progress import Progress
 from tightfit.model.beside import pick_draft
 from tightfit.model.header import read_header
 from tightfit.model.local import LocalModel
 from tightfit.model.model import File, Model
-from tightfit.model.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)

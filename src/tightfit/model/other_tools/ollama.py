@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 
 from tightfit.errors import BadInput
+from tightfit.files.progress import Progress
 from tightfit.model.local import Say, files_below
 from tightfit.model.model import Model
 from tightfit.model.other_tools.foreign import ForeignModel
-from tightfit.model.progress import Progress
 from tightfit.units import MiB
 
 SERVICE_UNITS = Path("/etc/systemd/system")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tightfit.errors import TightfitError
-from tightfit.model.progress import Progress
+from tightfit.files.progress import Progress
 from tightfit.units import KiB, MiB, format_size
 
 _SAMPLES = 64

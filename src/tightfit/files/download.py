@@ -15,9 +15,9 @@ import httpx2
 
 from tightfit import file_ops
 from tightfit.errors import TightfitError
-from tightfit.model.disk import partial_path, read_chunks, size_of, sync
-from tightfit.model.progress import Progress
-from tightfit.model.web import Site, Unreachable
+from tightfit.files.disk import partial_path, read_chunks, size_of, sync
+from tightfit.files.progress import Progress
+from tightfit.files.web import Site, Unreachable
 from tightfit.units import GiB
 
 RETRY_PAUSES: tuple[float, ...] = (0.5, 1, 3, 8)  # seconds; any progress starts them afresh

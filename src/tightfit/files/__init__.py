@@ -1,0 +1,1 @@
+"""Large files, of models and engines alike: downloads, checksums, room and progress."""
