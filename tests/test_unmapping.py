@@ -9,7 +9,7 @@ import pytest
 from support import models
 from tightfit.conversations.origin import model_fingerprint
 from tightfit.machine.machine import Gpu
-from tightfit.model import tables, watch
+from tightfit.model import shape, watch
 from tightfit.model.model import load_model
 from tightfit.model.shape import shape_of
 from tightfit.native.weights import divide
@@ -51,9 +51,9 @@ def test_the_mapping_is_gone_and_the_plan_counted_the_copies(windows_server, tin
 
 def test_a_file_with_a_table_that_stays_on_disk_stays_mapped(windows_server, split, monkeypatch):
     """Plain embeddings stand in for such a table, which has over 4 GiB."""
-    monkeypatch.setattr(tables, "_TABLE", "token_embd.weight")
-    monkeypatch.setattr(tables, "_ARCHITECTURES", (models.TINY.arch,))
-    monkeypatch.setattr(tables, "_LARGEST_LOADED", 0)
+    monkeypatch.setattr(shape, "_TABLE", "token_embd.weight")
+    monkeypatch.setattr(shape, "_ARCHITECTURES", (models.TINY.arch,))
+    monkeypatch.setattr(shape, "_LARGEST_LOADED", 0)
     with paging(split, windows_server) as (running, (notice,)):
         assert mapped_shards(running) == [False, True, False]
         assert "stays mapped, for token_embd.weight" in notice

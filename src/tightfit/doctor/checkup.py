@@ -17,7 +17,7 @@ from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.machine.wsl import configured_memory
 from tightfit.model.model import Model
-from tightfit.runtime.idle_card import advice_once_installed
+from tightfit.runtime.upgrade import advice_once_installed
 from tightfit.units import format_size
 
 _INSTALL = "`tightfit engine install` fetches a build that suits this machine."

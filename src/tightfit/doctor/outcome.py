@@ -18,9 +18,8 @@ from tightfit.plan.budget import budget_for
 from tightfit.plan.caches import CELL_STEP
 from tightfit.plan.devices import with_chosen_gpus
 from tightfit.plan.layout import layer_count, model_gpu_count
-from tightfit.plan.loading import as_loaded_by
 from tightfit.plan.plan import Budget
-from tightfit.plan.rig import Rig
+from tightfit.plan.rig import Rig, as_loaded_by
 from tightfit.plan.search import last_true
 from tightfit.plan.vram import fill_gpus
 from tightfit.settings import Settings, members

@@ -14,9 +14,9 @@ from tightfit.model.shape import shape_of
 from tightfit.plan.calibration import Calibration
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.plan.planner import make_plan
-from tightfit.runtime.idle_card import advice_once_installed
 from tightfit.runtime.recovery import recover
 from tightfit.runtime.survey import Setup, Survey, allowed
+from tightfit.runtime.upgrade import advice_once_installed
 from tightfit.settings import KNOBS, Goal, Settings, spell
 
 _LISTEN_FLAGS = {"host": "--host", "port": "--port", "api_key": "--api-key", "alias": "--alias"}

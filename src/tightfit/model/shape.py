@@ -23,7 +23,7 @@ from tightfit.model.header import Tensor
 from tightfit.model.keys import Keys
 from tightfit.model.model import File, Model, block_of, holds_experts
 from tightfit.model.recurrence import recurrence_of
-from tightfit.model.tables import tables_on_demand
+from tightfit.units import GiB
 
 _MOST_BLOCKS = 1024
 # Those for which the rules here were compared with the engine's source or its logs.
@@ -39,6 +39,9 @@ _KNOWN = {
     *("rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7"),
 }
 _NO_BLOCK = "This file has no MTP block to draft with, and no mtp-*.gguf goes with it."
+_TABLE = "per_layer_token_embd.weight"
+_ARCHITECTURES = ("deepseek41", "gemma4", "qwen4exp")  # which mark that tensor as fit for it
+_LARGEST_LOADED = 4 * GiB
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,3 +240,14 @@ def _feed_forward_activations(keys: Keys, index: int, tensors: list[Tensor]) -> 
         elif ".ffn_down" in tensor.name and tensor.name.endswith(".weight"):
             most = max(most, 3 * tensor.shape[0])
     return most
+
+
+def tables_on_demand(model: Model) -> tuple[Tensor, ...]:
+    """Return the tensors that the engine reads through its mapping for as long as it runs.
+
+    It does so in every load mode, and no -ot moves them.
+    """
+    table = model.tensors.get(_TABLE)
+    if table and table.size > _LARGEST_LOADED and model.architecture in _ARCHITECTURES:
+        return (table,)
+    return ()

@@ -18,10 +18,8 @@ from tightfit.plan.choice import (
 )
 from tightfit.plan.concessions import list_concessions
 from tightfit.plan.devices import with_device_pins
-from tightfit.plan.embedding import embedding_goal
 from tightfit.plan.fastest import TRADED, Stopwatch, fastest, with_gpu_expert_cache
 from tightfit.plan.layout import HOST, draft_device, layer_devices
-from tightfit.plan.loading import as_loaded_by
 from tightfit.plan.messages import explain_shortfall, notices
 from tightfit.plan.nearest import nearest
 from tightfit.plan.overrun import (
@@ -31,9 +29,10 @@ from tightfit.plan.overrun import (
 )
 from tightfit.plan.placement import Placer
 from tightfit.plan.plan import Capabilities, Plan
-from tightfit.plan.rig import Rig, pinnable, ram_capacity, vram_capacities
+from tightfit.plan.rig import Rig, as_loaded_by, pinnable, ram_capacity, vram_capacities
 from tightfit.plan.speed import Timing
 from tightfit.plan.turn import MIXES, USUAL_MIX
+from tightfit.plan.wishes import embedding_goal
 from tightfit.settings import Goal, Settings
 
 

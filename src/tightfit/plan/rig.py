@@ -1,7 +1,7 @@
 """A model, a machine and an engine taken together, and how much of each memory they may use."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.shape import Shape
@@ -69,3 +69,11 @@ def vram_capacities(machine: Machine, goal: Goal) -> tuple[int, ...]:
         min(size, goal.ceilings.get(gpu.device, size))
         for size, gpu in zip(sizes, machine.gpus, strict=True)
     )
+
+
+def as_loaded_by(shape: Shape, engine: Capabilities) -> Shape:
+    if not engine.tables_on_demand:
+        shape = replace(shape, inputs=shape.inputs + shape.tables, tables=())
+    if shape.draft_model:
+        shape = replace(shape, draft_model=as_loaded_by(shape.draft_model, engine))
+    return replace(shape, drafts_always_loaded=not engine.skips_unused_mtp)

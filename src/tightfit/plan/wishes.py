@@ -15,9 +15,13 @@ from tightfit.plan.devices import check_split
 from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
 from tightfit.settings import KNOBS, Goal, Settings, with_groups
-from tightfit.units import MiB, format_size, round_up
+from tightfit.units import GiB, MiB, format_size, round_up
 
 _DRAFT_TOKENS = {"draft-mtp": 2, "draft-simple": 3}
+_USUAL_CONTEXT, _LEAST_CONTEXT = 2048, 512
+# The engine keeps logits for each token of a batch, although nothing reads them.
+_MOST_FOR_LOGITS = GiB
+_PARTIAL_BATCH = 256
 
 
 def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) -> Settings:
@@ -231,3 +235,21 @@ def _check_cache_size(shape: Shape, settings: Settings, size: int, flag: str, un
             f"An expert cache of {format_size(size)} cannot hold the experts that are in use at "
             f"one time. Give {flag} {-(-smallest // MiB)}{unit} or more."
         )
+
+
+def embedding_goal(shape: Shape, goal: Goal) -> Goal:
+    """Pin what such a model needs. A chat model's goal is returned as it is."""
+    if not (pooling := goal.pinned.get("pooling", shape.pooling)):
+        return goal
+    # Only a decoder that is read at its last token can take an input in several batches.
+    in_parts = pooling == "last" and any(layer.caches for layer in shape.layers)
+    affordable = _MOST_FOR_LOGITS // (4 * shape.vocabulary or 1) // CELL_STEP * CELL_STEP
+    usual = min(_USUAL_CONTEXT, _USUAL_CONTEXT if in_parts else max(affordable, _LEAST_CONTEXT))
+    asked = goal.pinned.get("context", usual if goal.total_context is None else goal.total_context)
+    context = min(asked or shape.trained_context, shape.trained_context)
+    batch = min(goal.pinned.get("ubatch", _PARTIAL_BATCH) if in_parts else context, context)
+    # Vectors are stored for years, so they keep the engine's own arithmetic.
+    exact = {"kernels": False, "spec_type": "none", "kv_k": "f16", "vision": False}
+    fixed = {"pooling": pooling, "context": context, "batch": batch, "ubatch": batch}
+    pinned = {**exact, "prompt_cache": 0, "checkpoints": 0, **goal.pinned, **fixed}
+    return replace(goal, pinned=pinned, total_context=None)

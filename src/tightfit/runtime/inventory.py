@@ -9,7 +9,7 @@ from tightfit.families import family_of
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.machine import Gpu
 from tightfit.machine.nvml import nvidia_cards
-from tightfit.runtime.idle_card import advice_once_installed
+from tightfit.runtime.upgrade import advice_once_installed
 
 _INSTALL = "Try `tightfit engine install`."
 

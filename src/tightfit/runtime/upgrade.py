@@ -1,8 +1,11 @@
 """When another build of the engine would serve better."""
 
+import sys
+
 from tightfit.engine.install import Build, installed, next_build
 from tightfit.errors import BadInput
 from tightfit.machine.nvml import nvidia_cards
+from tightfit.machine.probe import probe
 from tightfit.native.library import library_obstacle
 from tightfit.runtime.survey import Survey
 from tightfit.settings import Goal
@@ -30,3 +33,18 @@ def _wants_pager(survey: Survey, goal: Goal) -> bool:
     if not (only_the_engine_refuses and goal.pager):
         return False
     return bool(goal.pinned.get("expert_cache") or survey.plan(goal).budget.experts_on_disk)
+
+
+def advice_once_installed() -> str | None:
+    """Return the way out if the build for the card is installed, so that installing cannot help."""
+    try:
+        build = next_build(probe().os, nvidia_cards(), None, None)
+    except BadInput:  # `engine install` says why no build suits
+        return None
+    if all(each.name != build.name for each in installed()):
+        return None
+    blocks = ", and see whether Smart App Control or a virus scanner blocks that build's DLLs"
+    return (
+        f"The build for it, `{build.name}`, is installed. Update the card's driver"
+        f"{blocks * (sys.platform == 'win32')}."
+    )

@@ -18,7 +18,6 @@ from tightfit.engine.client import EngineClient, EngineLost, EngineRefusal
 from tightfit.server.activity import Entry
 from tightfit.server.apis.call import Call, output_limit
 from tightfit.server.refusal import Refusal
-from tightfit.server.side import is_passing, is_side_request
 from tightfit.settings import Settings
 
 _PROGRESS_SECONDS = 0.5
@@ -26,6 +25,10 @@ _DRAFT_ROOM = 64
 _LONG_ANSWER = 8192  # tokens that are kept free for an answer without a limit
 _USUAL_ANSWER = 2048  # and those for which an idle conversation has to leave
 Generate = Callable[[Json], AsyncGenerator[Any]]
+_LONGEST = 4096  # tokens of a prompt
+_LONGEST_PASSING = 1024  # with its answer. It is read again sooner than its save is worth.
+# On a GPU the side slot is as slow as the main conversation is deep, so a stale one makes way.
+_RECENT_SECONDS = 300
 
 
 class SlotPool:
@@ -201,3 +204,20 @@ def _unsaved(prompt: Prompt, timings: Json, seconds: float) -> Unsaved:
     is_slight = not prompt.tokens and timings["predicted_n"] < FEWEST_TOKENS
     prompt = replace(prompt, keep=prompt.keep and not is_slight)
     return Unsaved(prompt, asked, asked + timings["predicted_n"], seconds)
+
+
+def is_side_request(prompt: Prompt, main: Slot) -> bool:
+    """Whether it is short beside a conversation that is under way, and no part of that."""
+    tokens, held, root = prompt.tokens, main.held, prompt.lineage.root
+    if not held or prompt.has_media or not (tokens or prompt.is_short):
+        return False
+    if main.belongs_to(prompt) or time.monotonic() - main.answered > _RECENT_SECONDS:
+        return False
+    length = len(tokens) if tokens else FEWEST_TOKENS // 2
+    is_edit = root == held.root if root else bool(tokens and 2 * held.common(tokens) > length)
+    return not is_edit and length <= min(_LONGEST, main.length // 2)
+
+
+def is_passing(prompt: Prompt, length: int) -> bool:
+    """Whether a side request looks like one for a title, which has no second turn."""
+    return not prompt.lineage.earlier and length < _LONGEST_PASSING

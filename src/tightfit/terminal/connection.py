@@ -16,10 +16,9 @@ from tightfit.errors import BadInput
 from tightfit.knob import Passed
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import SharedMemory
-from tightfit.runtime.thinking import thinking_budget
 from tightfit.server.access import Access
 from tightfit.server.activity import Activity
-from tightfit.server.apis.thinking import BUDGET
+from tightfit.server.apis.thinking import BUDGET, thinking_budget
 from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.server.gateway import Gateway
 from tightfit.server.record import ServedModel, flags_of, running_servers

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from typing import Any
 
-from tightfit.runtime.thinking import thinking_budget
 from tightfit.server.apis.call import Json, output_limit
 from tightfit.server.refusal import Refusal
 from tightfit.settings import Settings
@@ -12,6 +11,7 @@ from tightfit.templates.rules import EFFORT_WORDS
 EFFORTS = dict.fromkeys(EFFORT_WORDS, -1) | {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 BUDGET = "thinking_budget_tokens"
 _BUDGETS = ("reasoning_budget_tokens", BUDGET, "reasoning_budget")
+_AMPLE_ANSWER = 1024
 
 
 def in_engine_terms(request: Json) -> Json:
@@ -62,3 +62,9 @@ def _first(*values: Any) -> Any:
 
 def _object(value: object) -> Json:
     return value if isinstance(value, dict) else {}
+
+
+def thinking_budget(output_limit: int) -> int:
+    """Keep half of a short output for the answer, and a quarter of a long one."""
+    answer = max(min(-(-output_limit // 2), _AMPLE_ANSWER), output_limit // 4)
+    return max(output_limit - answer, 1)  # not every engine can force a stop at 0
