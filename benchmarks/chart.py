@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from tightfit.report.charts import Bars, Mark
+from tightfit.report.charts import BarChart, Mark
 
 HERE = Path(__file__).parent
 PAGE, CHART = (HERE.parent / "docs" / name for name in ("benchmarks.md", "speed.svg"))
@@ -35,7 +35,7 @@ def speed_rows(page: str) -> dict[tuple[str, str], Row]:
     return {(row[0], row[1]): dict(zip(header, row, strict=True)) for row in rows}
 
 
-def panels(page: str) -> list[Bars]:
+def panels(page: str) -> list[BarChart]:
     rows, charts = speed_rows(page), []
     for title, (memory, measure) in _PANELS.items():
         row = rows[memory, measure]
@@ -49,7 +49,9 @@ def panels(page: str) -> list[Bars]:
         # A cell starts with the median, the lowest and the highest of the runs.
         figures = {label: re.findall(r"[\d.]+", cell)[:3] for label, cell in cells.items()}
         top = max(float(each) for three in figures.values() for each in three)
-        charts.append(Bars(title, [_mark(label, three, top) for label, three in figures.items()]))
+        charts.append(
+            BarChart(title, [_mark(label, three, top) for label, three in figures.items()])
+        )
     return charts
 
 

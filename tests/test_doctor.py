@@ -12,10 +12,10 @@ from support import models
 from support.command import tightfit
 from support.doctor import EXAMPLES, plan_of, report, rig, run, said
 from tightfit.cli import tightfit as command
+from tightfit.doctor.environment import find_environment
 from tightfit.doctor.examine import judge, read_source
-from tightfit.doctor.known_flags import SPELLINGS
 from tightfit.doctor.scripts.forms import read_script
-from tightfit.doctor.site import find_site
+from tightfit.engine.known_flags import SPELLINGS
 from tightfit.errors import TightfitError
 from tightfit.model.model import load_model
 from tightfit.report.scripts import WRITERS, typed_line
@@ -206,13 +206,13 @@ def test_a_truncated_model_is_a_finding(tiny, tmp_path):
         ("", {"gpu-not-used"}, "--context 2048"),
     ],
 )
-def test_docker(tiny, options, codes, door):
+def test_docker(tiny, options, codes, listen):
     found = report(
         f"docker run -v '{tiny.parent}:/m:ro' -e LLAMA_ARG_CTX_SIZE=2048 {options} "
         "ghcr.io/ggml-org/llama.cpp:server-cuda -m /m/tiny.gguf"
     )
     assert (set(said(found)), found["commands"][0]["model"]) == (codes, str(tiny))
-    assert found["command"].endswith(door)
+    assert found["command"].endswith(listen)
 
 
 @pytest.mark.parametrize(
@@ -339,10 +339,10 @@ FLAGS = [
 def test_any_flags_are_judged_and_what_is_left_out_was_given(tiny_mtp, pairs):
     words = [word for flag, value in pairs for word in (flag, value)[: 1 + SPELLINGS[flag].values]]
     source = read_source(f"llama-server {shlex.join(words)}", None)
-    site = find_site(rig("p2000"), None)
-    verdict = judge(source.invocations[0], source.folder, site, load_model(tiny_mtp))
+    environment = find_environment(rig("p2000"), None)
+    verdict = judge(source.invocations[0], source.folder, environment, load_model(tiny_mtp))
     assert verdict.case.outcome.budget.ram.used > 0
-    assert all(each.setting.split()[0] in words for each in verdict.better.left_out)
+    assert all(each.setting.split()[0] in words for each in verdict.rewrite.left_out)
 
 
 def test_the_real_command_reads_a_pipe_and_refuses_other_files(tmp_path):

@@ -13,7 +13,7 @@ from tightfit.engine.failures import EngineFailure
 from tightfit.engine.flags import Dialect, server_flags
 from tightfit.errors import BadInput
 from tightfit.machine.machine import Gpu, Machine
-from tightfit.model.choose import Offer
+from tightfit.model.choose import FileSet
 from tightfit.model.locate import locate
 from tightfit.model.model import load_model
 from tightfit.model.pull import pull
@@ -199,7 +199,7 @@ def test_a_draft_file_is_no_model(pair, hub):
 
 @pytest.mark.parametrize("side", ["dspark", "dflash", "eagle3", "mtp", "mmproj"])
 def test_side_files_are_not_on_offer(side):
-    offer = Offer(["m-MXFP4.gguf", f"{side}-m-MXFP4.gguf", f"{side}-m-BF16.gguf"])
+    offer = FileSet(["m-MXFP4.gguf", f"{side}-m-MXFP4.gguf", f"{side}-m-BF16.gguf"])
     assert offer.choose("", "org/repo") == offer.choose("mxfp4", "org/repo")
     assert offer.choose("", "org/repo").name == "m-MXFP4"
     with pytest.raises(BadInput, match=r"has no BF16. On offer: MXFP4\."):

@@ -19,8 +19,8 @@ def imported(tmp_path, script, *typed, entry=None):
     (path := tmp_path / "start").write_text(script, encoding="utf-8")
     values = serve.make_context("serve", list(map(str, typed))).params
     values["model"] = next(iter(values["models"]), None)
-    door, (only,) = script_entries(str(path), entry, values, values["allow_anyone"])
-    return values | door | only.values
+    listen, (only,) = script_entries(str(path), entry, values, values["allow_anyone"])
+    return values | listen | only.values
 
 
 def test_it_serves_the_scripts_model_less_the_harmful_settings(tiny, tmp_path, fresh_home):

@@ -10,10 +10,10 @@ import pytest
 
 from support.ninfer import write_model
 from tightfit.conversations.origin import origin_of
-from tightfit.doctor.known_flags import SPELLINGS
 from tightfit.engine.driver import Launch
 from tightfit.engine.embedded import LACKS, EmbeddedDriver
 from tightfit.engine.flags import Dialect, flatten, server_flags
+from tightfit.engine.known_flags import SPELLINGS
 from tightfit.errors import BadInput
 from tightfit.knob import Affects, Passed
 from tightfit.machine.file import read_machine

@@ -12,7 +12,7 @@ from support.command import serving, tightfit
 from tightfit.cli import tightfit as root
 from tightfit.cli.options import Request
 from tightfit.conversations.origin import origin_of
-from tightfit.doctor.known_flags import SPELLINGS
+from tightfit.engine.known_flags import SPELLINGS
 from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, OWNED, REFUSED
 from tightfit.model.model import load_model
 from tightfit.settings import Settings

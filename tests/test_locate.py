@@ -10,7 +10,7 @@ import pytest
 
 from support.hub import checkpoint, fake_converter, gguf_bytes, running_hub, split_gguf
 from tightfit.errors import BadInput, TightfitError
-from tightfit.model.choose import Offer
+from tightfit.model.choose import FileSet
 from tightfit.model.locate import locate
 from tightfit.model.store import safe_name
 from tightfit.units import MiB
@@ -163,24 +163,24 @@ REPOSITORY = [
     ],
 )
 def test_quant_picks_exactly_one_model(quant, first_file):
-    assert Offer(REPOSITORY).choose(quant, "org/repo").files[0] == first_file
+    assert FileSet(REPOSITORY).choose(quant, "org/repo").files[0] == first_file
 
 
 @pytest.mark.parametrize("quant", ["Q2_K", "Q4", "Q8_0", "Q4_0", "F32", "Q4_XS"])
 def test_an_unknown_quant_lists_the_models_and_no_side_files(quant):
     with pytest.raises(BadInput, match=f"has no {quant}") as caught:
-        Offer(REPOSITORY).choose(quant, "org/repo")
+        FileSet(REPOSITORY).choose(quant, "org/repo")
     offered = "BF16, F16, Q3_K_S, Q4_K, Q4_K_M, Q6_K, UD-Q2_K_XL, UD-Q4_K_M, IQ4_XS"
     assert f"On offer: {offered}." in str(caught.value)
 
 
 def test_a_model_with_mtp_in_its_name_is_still_the_model():
-    offer = Offer(["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q8_0.gguf"])
+    offer = FileSet(["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q8_0.gguf"])
     assert offer.choose("Q8_0", "org/repo").name == "m-MTP-Q8_0"
 
 
 def test_two_models_of_one_quant_are_told_apart_by_name():
-    offer = Offer(["a-2b-Q4_0.gguf", "a-7b-Q4_0.gguf", "mmproj-a-7b-F16.gguf"])
+    offer = FileSet(["a-2b-Q4_0.gguf", "a-7b-Q4_0.gguf", "mmproj-a-7b-F16.gguf"])
     with pytest.raises(BadInput, match="On offer: a-2b-Q4_0, a-7b-Q4_0"):
         offer.choose("Q4_0", "org/repo")
     small, large = (offer.choose(f"a-{size}-Q4_0", "org/repo") for size in ("2b", "7b"))

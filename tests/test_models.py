@@ -20,7 +20,7 @@ from tightfit.files.progress import SILENT
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import local_models, locate
 from tightfit.model.pull import pull
-from tightfit.model.store import Shelf
+from tightfit.model.store import ModelFolder
 from tightfit.runtime import stock
 from tightfit.units import GiB
 
@@ -263,7 +263,10 @@ def test_a_model_stays_whole_if_one_of_its_files_cannot_go(monkeypatch):
 
 def test_a_running_download_is_not_removed(hub):
     interrupt(hub, "org/repo:Q4_0", 100)
-    with Shelf.of_repo("org/repo").writing(SILENT), pytest.raises(TightfitError, match="Another"):
+    with (
+        ModelFolder.of_repo("org/repo").writing(SILENT),
+        pytest.raises(TightfitError, match="Another"),
+    ):
         removed("repo")
     assert names() == ["org/repo:Q4_0"]
 

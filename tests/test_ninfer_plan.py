@@ -209,7 +209,7 @@ def test_the_command_needs_no_engine_for_another_machine(model):
     script = tightfit(*arguments, "--emit", "sh", "--alias", "q", "--reasoning-budget", 2048).stdout
     _, program, *words, _ = shlex.split(script.replace("\\\n", ""), comments=True)
     read = read_arguments(words)
-    assert (program, read.model, read.door) == ("ninfer-serve", str(model.path), {"alias": "q"})
+    assert (program, read.model, read.listen) == ("ninfer-serve", str(model.path), {"alias": "q"})
     assert read.pinned == read_arguments(PUBLISHED.split()).pinned
     assert "use sh, bat or ps1" in tightfit(*arguments, "--emit", "ini").stderr
 

@@ -11,12 +11,12 @@ import pytest
 from support import models
 from support.command import serving, tightfit
 from support.kernels import check_arithmetic, either_arithmetic
+from tightfit.cache_file import CacheFile
 from tightfit.machine.machine import Disk
 from tightfit.model.model import holds_experts, load_model
 from tightfit.native.job import Job
 from tightfit.native.weights import Division, Extent, PagedLayer
 from tightfit.plan.expert_cache import readers_for
-from tightfit.stash import Stash
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
@@ -134,7 +134,7 @@ def test_a_prompt_streams_and_leaves_the_hot_set(granite):
 
 
 def test_a_hot_set_that_an_earlier_release_saved_is_left_alone(tiny):
-    earlier = Stash("hot-sets", load_model(tiny).identity, 1)
+    earlier = CacheFile("hot-sets", load_model(tiny).identity, 1)
     earlier.write({"uses": {"0": [5, 3, 0, 1]}})
     saved = earlier.read()
     with serving(tiny, "--expert-cache", "1M") as server:

@@ -22,7 +22,7 @@ from support.command import eventually, has_ended, posix_signals, serving
 from support.scripted import ScriptedEngine
 from support.talk import FROM_DISK, Talk, once_saved, send_or_leave, warnings, words
 from tightfit.conversations.prompt import Prompt
-from tightfit.conversations.saver import Saver
+from tightfit.conversations.saver import SlotSaver
 from tightfit.conversations.slots import Claim, Slots, Unsaved
 from tightfit.conversations.store import Store
 from tightfit.conversations.tokens import as_tokens
@@ -233,7 +233,7 @@ def test_idle_saves_go_on_after_an_odd_reply(tmp_path):
     async def warnings_after_two_turns():
         said, slots = [], Slots(1)
         transfer = SimpleNamespace(store=Store(tmp_path), size_of=int, write=write)
-        saving = asyncio.create_task(Saver(transfer, said.append).save_idle_slots(slots))
+        saving = asyncio.create_task(SlotSaver(transfer, said.append).save_idle_slots(slots))
         for turn in (1, 2):
             slots.all[0].held = Unsaved(Prompt(), 100, 100, 1)
             while len(said) < turn and not saving.done():

@@ -16,12 +16,12 @@ from click.testing import CliRunner
 from tightfit.cli.bench import bench
 from tightfit.cli.tune import tune
 from tightfit.measure import shortcut, stretcher
+from tightfit.measure.connect import engine_target
 from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.sample import Sample
 from tightfit.measure.scratch import scratch_in
 from tightfit.measure.stretch import CannotStretch, stretch
 from tightfit.measure.stretcher import Stretcher
-from tightfit.measure.targets import engine_target
 from tightfit.model.model import load_model
 from tightfit.runtime.launch import launch
 from tightfit.runtime.profiles.candidates import Candidates

@@ -10,13 +10,13 @@ import pytest
 from support.hub import gguf_bytes, running_hub
 from support.releases import running_publisher
 from tightfit import file_ops
+from tightfit.cache_file import CacheFile
 from tightfit.engine.command import Command
 from tightfit.engine.failures import diagnose
 from tightfit.engine.install import choose_build, install, installed
 from tightfit.files.progress import SILENT
 from tightfit.model.pull import pull
 from tightfit.native.library import library_obstacle
-from tightfit.stash import Stash
 from tightfit.stored import write_json
 
 
@@ -53,8 +53,8 @@ def test_nothing_that_was_written_is_lost_to_a_virus_scanner(scanner, monkeypatc
         publisher.nightly("b1")
         install(choose_build("windows", [], processor="AMD64"))
     assert [each.name for each in installed()] == ["cpu"]
-    (stash := Stash("measurements", "model", 1)).write({"uses": 3})
-    assert stash.read()["uses"] == 3
+    (cache_file := CacheFile("measurements", "model", 1)).write({"uses": 3})
+    assert cache_file.read()["uses"] == 3
     write_json(tmp_path / "run.json", {})
     assert (tmp_path / "run.json").exists()
     assert len(scanner) >= 6

@@ -18,11 +18,11 @@ from tightfit.errors import BadInput
 from tightfit.measure import corpus
 from tightfit.measure.bench import Bench
 from tightfit.measure.compare import compare as compare_runs
+from tightfit.measure.connect import url_target
 from tightfit.measure.ids import read_ids
 from tightfit.measure.records import Run, find_run, read_run, stored_runs
 from tightfit.measure.result import Result
 from tightfit.measure.sweep import parse_pairs, sweep_of
-from tightfit.measure.targets import url_target
 from tightfit.measure.workload import SUITES, choose_workloads
 from tightfit.parsers import one_of, whole
 from tightfit.report.html import html_page

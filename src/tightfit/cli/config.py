@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tightfit.cli.lineup import Entry
+from tightfit.cli.lineup import ModelEntry
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
 from tightfit.parsers import scaled_paths, write_adapters
@@ -31,7 +31,7 @@ _PATHS = (
 _EXAMPLE = "Add a table like [models.NAME], with a line like model = 'file.gguf'."
 
 
-def read_config(path: Path, command: click.Command) -> tuple[dict[str, Any], list[Entry]]:
+def read_config(path: Path, command: click.Command) -> tuple[dict[str, Any], list[ModelEntry]]:
     """Return the values at its top, which are common to all models, and the models."""
     hint = 'Put text in quotes, as in ram = "6G", and a Windows path in single quotes.'
     document = read_toml(path, hint)
@@ -51,7 +51,7 @@ class _Reader:
             for flag in (*option.opts, *option.secondary_opts)
         }
 
-    def read(self, document: dict[str, Any]) -> tuple[dict[str, Any], list[Entry]]:
+    def read(self, document: dict[str, Any]) -> tuple[dict[str, Any], list[ModelEntry]]:
         if str(document.pop("version", FORMAT)) != str(FORMAT):
             raise BadInput(f"this tightfit reads version {FORMAT}. Upgrade it, or correct that.")
         tables = document.pop("models", None)
@@ -59,7 +59,7 @@ class _Reader:
             raise BadInput(f"it names no model. {_EXAMPLE}")
         return self._values(document, ""), [self._entry(*each) for each in tables.items()]
 
-    def _entry(self, name: str, table: Any) -> Entry:
+    def _entry(self, name: str, table: Any) -> ModelEntry:
         table, place = {"model": table} if isinstance(table, str) else table, f" of {name!r}"
         if not isinstance(table, dict) or not name.strip():
             raise BadInput(f"models.{name} is not a model. {_EXAMPLE}")
@@ -79,7 +79,9 @@ class _Reader:
                 f"{misplaced[0]} is for the whole server. Move it above the first table."
             )
         aliases += [values["alias"]] if "alias" in values else []
-        return Entry(values | {"model": self._path(model, "model"), "alias": name}, tuple(aliases))
+        return ModelEntry(
+            values | {"model": self._path(model, "model"), "alias": name}, tuple(aliases)
+        )
 
     def _values(self, table: Mapping[str, Any], place: str) -> dict[str, Any]:
         values: dict[str, Any] = {}

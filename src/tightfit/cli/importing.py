@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tightfit.cli.lineup import Entry
+from tightfit.cli.lineup import ModelEntry
 from tightfit.cli.options import Request
 from tightfit.cli.starting import say
-from tightfit.doctor.better import Better
 from tightfit.doctor.examine import Source, judge, read_source
 from tightfit.doctor.places import is_here
+from tightfit.doctor.rewrite import Rewrite
 from tightfit.doctor.scripts.invocation import Invocation, shown
 from tightfit.doctor.scripts.llama_bench import BENCH
 from tightfit.doctor.secrets import without_keys
@@ -27,7 +27,7 @@ from tightfit.runtime.survey import parse_workers
 from tightfit.settings import KNOBS
 from tightfit.text import read_stream, read_text
 
-_DOOR = ("host", "port", "api_key")
+_LISTEN_OPTIONS = ("host", "port", "api_key")
 _PIPE_SECONDS = 2  # for a first byte: a pipe may be left open by a caller that sends nothing
 
 
@@ -53,15 +53,15 @@ def _is_piped() -> bool:
 
 def script_entries(
     file: str, entry: str | None, typed: dict[str, Any], allow_anyone: bool
-) -> tuple[dict[str, Any], list[Entry]]:
+) -> tuple[dict[str, Any], list[ModelEntry]]:
     """Return the values that a script has for the server, and the models that it runs."""
     source = _open_script(file)
     every = source.invocations
     if entry or typed["model"] or len(every) == 1 or not all(each.name for each in every):
         invocation = _chosen(every, entry)
         own = _changes(typed, _with_script(file, source, invocation, typed, allow_anyone))
-        door = {name: own.pop(name) for name in _DOOR if name in own}
-        return door, [_entry(invocation, own | {"model": typed["model"] or own["model"]})]
+        listen = {name: own.pop(name) for name in _LISTEN_OPTIONS if name in own}
+        return listen, [_entry(invocation, own | {"model": typed["model"] or own["model"]})]
     entries, keys = [], []
     for each in every:
         try:
@@ -71,7 +71,7 @@ def script_entries(
             continue
         keys += [own["api_key"]] if "api_key" in own else []
         # An entry's address is where llama-swap finds it, and not where clients do.
-        own = {name: value for name, value in own.items() if name not in _DOOR}
+        own = {name: value for name, value in own.items() if name not in _LISTEN_OPTIONS}
         found = _entry(each, own | {"alias": each.name})
         other_names = (*found.aliases, *([own["alias"]] if "alias" in own else ()))
         entries.append(replace(found, aliases=other_names, optional=True))
@@ -98,11 +98,11 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in after.items() if before[name] != value}
 
 
-def _entry(invocation: Invocation, own: dict[str, Any]) -> Entry:
+def _entry(invocation: Invocation, own: dict[str, Any]) -> ModelEntry:
     for key in invocation.unread:
         say(f"Left out {key}: tightfit has no such setting.")
     idle = {"idle_unload": invocation.idle_seconds} if invocation.idle_seconds else {}
-    return Entry(own | idle, invocation.aliases)
+    return ModelEntry(own | idle, invocation.aliases)
 
 
 def _with_script(
@@ -116,46 +116,53 @@ def _with_script(
             f"{file} is for {invocation.family}, and {given.path.name} for {given.family}. "
             "Name another model, or leave out --from."
         )
-    site = family_of(invocation).examiner().site(None, request.setup.engine, own_engine=True)
-    verdict = judge(invocation, source.folder, site, given, request.goal)
+    environment = (
+        family_of(invocation).examiner().environment(None, request.setup.engine, own_engine=True)
+    )
+    verdict = judge(invocation, source.folder, environment, given, request.goal)
     launch = verdict.case.launch
     if not given and launch.on_hub and launch.model:
         given = locate(launch.model, download=False)
-        verdict = judge(invocation, source.folder, site, given, request.goal)
+        verdict = judge(invocation, source.folder, environment, given, request.goal)
     elif not (given or is_here(launch.model or "")):
         lack = f"{shown(launch.model)} is not here" if launch.model else "it names no model"
         message = f"Cannot run {file}: {lack}. Name the model: tightfit serve MODEL --from FILE."
         raise BadInput(without_keys(message, source.keys))
-    if launch.door.locked and not (
-        launch.door.api_key or typed["api_key"] or os.environ.get("TIGHTFIT_API_KEY")
+    if launch.listen.locked and not (
+        launch.listen.api_key or typed["api_key"] or os.environ.get("TIGHTFIT_API_KEY")
     ):
         raise BadInput(
             f"{file} asks for a key that it does not hold itself. Give --api-key, or set "
             "TIGHTFIT_API_KEY."
         )
-    better = verdict.better
+    rewrite = verdict.rewrite
     if allow_anyone or typed["api_key"] or typed["host"]:  # the user has seen to the door
-        left_out = tuple(each for each in better.left_out if each.code != "open-to-network")
-        better = replace(better, door=launch.door, left_out=left_out)
+        left_out = tuple(each for each in rewrite.left_out if each.code != "open-to-network")
+        rewrite = replace(rewrite, listen=launch.listen, left_out=left_out)
     remarks = [each.message for each in verdict.findings if each.code == "broken-continuation"]
-    for line in (*remarks, *left_out_lines(better.left_out)):
+    for line in (*remarks, *left_out_lines(rewrite.left_out)):
         say(without_keys(line, source.keys))
-    return _merged(typed, better)
+    return _merged(typed, rewrite)
 
 
-def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
-    goal, door = better.goal, better.door
-    no_vision = typed["no_mmproj"] or (goal.pinned.get("vision") is False and not better.projector)
+def _merged(typed: dict[str, Any], rewrite: Rewrite) -> dict[str, Any]:
+    goal, listen = rewrite.goal, rewrite.listen
+    no_vision = typed["no_mmproj"] or (goal.pinned.get("vision") is False and not rewrite.projector)
     imported = {
         **{name: value for name, value in goal.pinned.items() if name in KNOBS},
         **{
             "total_context": goal.total_context,
             "vram": goal.vram,
             "ram": goal.ram,
-            "model": better.model,
+            "model": rewrite.model,
         },
-        **{"host": door.host, "port": door.port, "alias": door.alias, "api_key": door.api_key},
-        "mmproj": None if no_vision else better.projector,
+        **{
+            "host": listen.host,
+            "port": listen.port,
+            "alias": listen.alias,
+            "api_key": listen.api_key,
+        },
+        "mmproj": None if no_vision else rewrite.projector,
     }
     values = typed | {name: value for name, value in imported.items() if typed[name] is None}
     return values | {
@@ -165,7 +172,7 @@ def _merged(typed: dict[str, Any], better: Better) -> dict[str, Any]:
             for name, knob in KNOBS.items()
             if knob.repeats
         },
-        "rpc": typed["rpc"] or ((parse_workers(better.rpc),) if better.rpc else ()),
+        "rpc": typed["rpc"] or ((parse_workers(rewrite.rpc),) if rewrite.rpc else ()),
     }
 
 

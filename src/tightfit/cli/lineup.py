@@ -15,7 +15,7 @@ from tightfit.model.model import Model, role_of
 from tightfit.model.store import stored_models
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import SharedMemory
-from tightfit.server.runner import Offer
+from tightfit.server.runner import OfferedModel
 from tightfit.settings import Goal, members
 
 Values = Mapping[str, Any]  # of `serve`'s options, by their names
@@ -26,7 +26,7 @@ _FOR_ONE_MODEL = {"alias": "--alias", "mmproj": "--mmproj"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelEntry:
     values: Values  # its own, with `model`
     aliases: tuple[str, ...] = ()
     optional: bool = False  # nobody named it, so one that cannot run is passed over
@@ -60,12 +60,12 @@ class Flags:
         return values
 
 
-def stored_entries(say: Say) -> list[Entry]:
+def stored_entries(say: Say) -> list[ModelEntry]:
     """A model is called after its file, or after its repository where two files share a name."""
     found = list(stored_models(say))
     names = [model.name.lower() for model, _ in found]
     return [
-        Entry(
+        ModelEntry(
             {"model": str(model.path)}
             | ({"alias": specs[0]} if names.count(model.name.lower()) > 1 else {}),
             specs,
@@ -77,8 +77,8 @@ def stored_entries(say: Say) -> list[Entry]:
 
 
 def line_up(
-    entries: Sequence[Entry], flags: Flags, store: Store | None, say: Say, notice: Say
-) -> tuple[list[Offer], SharedMemory]:
+    entries: Sequence[ModelEntry], flags: Flags, store: Store | None, say: Say, notice: Say
+) -> tuple[list[OfferedModel], SharedMemory]:
     """Open the models, fetching them if need be, and see that each can run.
 
     `say` prints now, and `notice` is for what a model has to tell while it is served.
@@ -104,14 +104,16 @@ def line_up(
         listener = listener_for(name, values["verbose"], notice)
         loader = Loader(model, request.goal, request.setup, listener, request.uses_profile, name)
         loader.store = store if loader.role == "chat" else None
-        offered.append(Offer(loader, entry.aliases, values["idle_unload"], entry.optional))
+        offered.append(OfferedModel(loader, entry.aliases, values["idle_unload"], entry.optional))
     _check_names(offered)
     if can_ask() and (first := min(offered, key=lambda each: each.loader.stays, default=None)):
         offer_better_engine(first.loader.survey(), first.loader.goal)
     return _measured(offered, Goal(ram=flags.for_server["ram"], vram=flags.for_server["vram"]), say)
 
 
-def _measured(offered: list[Offer], limits: Goal, say: Say) -> tuple[list[Offer], SharedMemory]:
+def _measured(
+    offered: list[OfferedModel], limits: Goal, say: Say
+) -> tuple[list[OfferedModel], SharedMemory]:
     memory, count = SharedMemory(limits), len(offered)
     for each in sorted(offered, key=lambda each: not each.loader.stays):
         with _blaming(each.loader.name, each.optional, count, say):
@@ -123,7 +125,7 @@ def _measured(offered: list[Offer], limits: Goal, say: Say) -> tuple[list[Offer]
     return usable, memory
 
 
-def _check_names(offered: Sequence[Offer]) -> None:
+def _check_names(offered: Sequence[OfferedModel]) -> None:
     names = Counter(each.loader.name.lower() for each in offered)
     if twice := [name for name, count in names.items() if count > 1]:
         raise BadInput(f"Two models are called {twice[0]!r}. Give each its own name in --config.")

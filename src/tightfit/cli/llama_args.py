@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from tightfit.cli.starting import say
-from tightfit.doctor.known_flags import SPELLINGS, KnownFlag
+from tightfit.engine.known_flags import SPELLINGS, KnownFlag
 from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, OWNED, REFUSED
 from tightfit.errors import BadInput
 from tightfit.families import model_endings

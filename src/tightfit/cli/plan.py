@@ -20,7 +20,7 @@ from tightfit.report.scripts import WRITERS, write_script
 from tightfit.runtime.advice import Planner, advice
 from tightfit.runtime.check import check as check_plan
 from tightfit.runtime.comparing import Shortlist, compare_quantisations
-from tightfit.runtime.emit import check_form, door_flags, for_the_engine_alone, plain_command
+from tightfit.runtime.emit import check_form, for_the_engine_alone, listen_flags, plain_command
 from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.survey import survey
 from tightfit.settings import Goal
@@ -83,7 +83,7 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         click.echo("\n".join([*lines, *(f"\n{each}" for each in advised)]))
     elif planned.fits:
         program, flags = plain_command(model, planned, setup, here=not machine)
-        flags += door_flags(planned, shared)
+        flags += listen_flags(planned, shared)
         click.echo("\n".join(plan_lines(model.name, planned)), err=True)
         if planned.settings.paged:
             click.echo("Plain llama-server has no pager: the OS will page, and slowly.", err=True)

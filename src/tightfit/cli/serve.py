@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from tightfit.cli.config import read_config
 from tightfit.cli.conversations import store_options
 from tightfit.cli.importing import script_entries
-from tightfit.cli.lineup import Entry, Flags, line_up, stored_entries
+from tightfit.cli.lineup import Flags, ModelEntry, line_up, stored_entries
 from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import LOOPBACK, Parsed, shared_options
 from tightfit.cli.starting import say, verbose_option
@@ -81,7 +81,9 @@ def serve(click_context: click.Context, /, models: tuple[str, ...], **values: An
 serve.params += shared_options()
 
 
-def _entries(models: tuple[str, ...], values: dict[str, Any]) -> tuple[dict[str, Any], list[Entry]]:
+def _entries(
+    models: tuple[str, ...], values: dict[str, Any]
+) -> tuple[dict[str, Any], list[ModelEntry]]:
     """Return the values that a file has for all models, and the models."""
     config, script, entry = values["config"], values["script"], values["entry"]
     if config and (script or models):
@@ -97,7 +99,7 @@ def _entries(models: tuple[str, ...], values: dict[str, Any]) -> tuple[dict[str,
         raise BadInput("--entry chooses among the commands of a script. Name that with --from.")
     if config:
         return read_config(Path(config).expanduser(), serve)
-    if entries := [Entry({"model": each}, (each,)) for each in models] or stored_entries(say):
+    if entries := [ModelEntry({"model": each}, (each,)) for each in models] or stored_entries(say):
         return {}, entries
     raise click.UsageError(
         "No model is stored. Name a MODEL, or a file of them with --config or --from. "

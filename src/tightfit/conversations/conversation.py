@@ -26,7 +26,7 @@ def last_within(checkpoints: Iterable[int], position: int) -> int:
 
 
 @dataclass(frozen=True)
-class State:
+class SavedState:
     origin: Origin
     size: int
     checksum: Annotated[str, Meta(pattern=rf"^{CHECKSUM}\Z")]
@@ -47,7 +47,7 @@ class Conversation:
     model: str  # its fingerprint
     length: int
     prompt_length: int  # the tokens after these are the last answer
-    state: State | None
+    state: SavedState | None
     shared: bool = False  # a system prompt, which conversations start from and never replace
     # In our tokens a picture is its digest. From `media_end` on, the engine counts this many more.
     media_end: int = 0

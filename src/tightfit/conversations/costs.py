@@ -12,7 +12,7 @@ _MEASURABLE_TOKENS, _MEASURABLE_BYTES = 256, 64 * MiB
 
 
 @dataclass
-class Speeds:
+class TransferSpeeds:
     """Until they are measured: a small machine's."""
 
     prompt_tokens: float = 100.0

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
 from tightfit.conversations.prompt import Prompt
-from tightfit.conversations.saver import Saver
+from tightfit.conversations.saver import SlotSaver
 from tightfit.conversations.slots import Slot, Unsaved
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineClient, EngineRefusal
@@ -30,7 +30,7 @@ class Reading:
         engine: EngineClient,
         slot: Slot,
         prompt: Prompt,
-        saver: Saver | None = None,
+        saver: SlotSaver | None = None,
         stops: Sequence[Stop] = (),
     ) -> None:
         self._engine, self._slot, self._prompt = engine, slot, prompt
@@ -94,7 +94,7 @@ class Reading:
             self._note_call(self._news.start or 0, time.monotonic() - began)
             saver = saver if is_saved else None
 
-    async def _pause(self, saver: Saver, pause: asyncio.Timeout, length: int) -> None:
+    async def _pause(self, saver: SlotSaver, pause: asyncio.Timeout, length: int) -> None:
         began = time.monotonic()
         while not saver.is_part_due(self._news.position, length, time.monotonic() - began):
             await asyncio.sleep(_TICK_SECONDS)

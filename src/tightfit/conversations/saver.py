@@ -17,7 +17,7 @@ from tightfit.conversations.pace import reading_seconds
 from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt
 from tightfit.conversations.slots import Slot, Slots, Unsaved
 from tightfit.conversations.state_file import UnknownFormat
-from tightfit.conversations.transfer import Transfer, uninterrupted
+from tightfit.conversations.transfer import StateTransfer, uninterrupted
 from tightfit.engine.client import EngineLost
 
 _IDLE_SECONDS = 0.75
@@ -27,12 +27,12 @@ _MOST_FILINGS = 2
 _EDITS = 2
 
 
-class Saver:
+class SlotSaver:
     """The caller holds the slot that it passes in."""
 
-    def __init__(self, transfer: Transfer, warn: Callable[[str], None]) -> None:
+    def __init__(self, transfer: StateTransfer, warn: Callable[[str], None]) -> None:
         self._transfer, self._store, self._warn = transfer, transfer.store, warn
-        self._filer = ThreadPoolExecutor(1, "filer")  # in order, so that the later save wins
+        self._writer = ThreadPoolExecutor(1, "filer")  # in order, so that the later save wins
         self.filings: dict[asyncio.Future[None], Saved] = {}
         self.given_up: str | None = None
 
@@ -141,7 +141,7 @@ class Saver:
             except Exception as error:
                 self._warn(_unexpected(error))
 
-        filing = asyncio.wrap_future(self._filer.submit(self._transfer.file, saved, partial))
+        filing = asyncio.wrap_future(self._writer.submit(self._transfer.file, saved, partial))
         self.filings[filing] = saved
         filing.add_done_callback(filed)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tightfit import file_ops
 from tightfit.conversations import files
 from tightfit.conversations.checkpoints import worth_keeping
-from tightfit.conversations.conversation import Conversation, Saved, State
+from tightfit.conversations.conversation import Conversation, Saved, SavedState
 from tightfit.conversations.costs import checkpoint_room, state_size
 from tightfit.conversations.origin import Origin, model_fingerprint
 from tightfit.conversations.prompt import FEWEST_TOKENS
@@ -36,7 +36,7 @@ from tightfit.units import MiB
 T = TypeVar("T")
 
 
-class Transfer:
+class StateTransfer:
     def __init__(
         self,
         engine: EngineClient,
@@ -80,7 +80,7 @@ class Transfer:
         checkpoints = None if self.rewinds else contents.checkpoints
         lineage = unsaved.prompt.lineage
         chat = lineage.root, lineage.answer, lineage.turn, bool(unsaved.tools)
-        state = State(self._origin, size, "", checkpoints, *chat)
+        state = SavedState(self._origin, size, "", checkpoints, *chat)
         return self._describe(unsaved, contents.tokens, state, shared)
 
     def file(self, saved: Saved, partial: Path) -> None:
@@ -152,7 +152,7 @@ class Transfer:
         return kept
 
     def _describe(
-        self, unsaved: Unsaved, tokens: Tokens, state: State, shared: bool
+        self, unsaved: Unsaved, tokens: Tokens, state: SavedState, shared: bool
     ) -> Saved | None:
         prompt, media_end, extra = unsaved.prompt, 0, 0
         asked = min(unsaved.prompt_length or len(prompt.tokens or tokens), len(tokens))
@@ -169,7 +169,7 @@ class Transfer:
         return Saved(conversation, tokens, prompt.lineage, tools=prompt.tools)
 
 
-def _with_state(saved: Saved, state: State) -> Saved:
+def _with_state(saved: Saved, state: SavedState) -> Saved:
     return replace(saved, conversation=replace(saved.conversation, state=state))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.known_flags import SPELLINGS, VARIABLES, KnownFlag, is_off
-from tightfit.doctor.pasted import as_meant
+from tightfit.doctor.quoting import as_meant
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import flag_only
+from tightfit.engine.known_flags import SPELLINGS, VARIABLES, KnownFlag, is_off
 from tightfit.parsers import is_scale
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]{0,60})(=?)(.*)", re.S)

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from tightfit.doctor.better import Better, better_launch
 from tightfit.doctor.conditional import with_conditions
+from tightfit.doctor.environment import Environment, model_of, with_named_files
 from tightfit.doctor.finding import Finding, worst_first
 from tightfit.doctor.llama_launch import keys_of
 from tightfit.doctor.logs import before_the_log, errors_alone, log_findings
 from tightfit.doctor.own_command import Parser, examine_own
+from tightfit.doctor.rewrite import Rewrite, rewrite_command
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.forms import read_mentions, read_script
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation
 from tightfit.doctor.secrets import named_keys, printable
-from tightfit.doctor.site import Site, model_of, with_named_files
 from tightfit.errors import BadInput
 from tightfit.families import Family, family_of
 from tightfit.machine.file import read_machine
@@ -40,7 +40,7 @@ class Source:
 class Verdict:
     case: Case
     findings: tuple[Finding, ...]
-    better: Better
+    rewrite: Rewrite
 
 
 def read_source(text: str, path: Path | None) -> Source:
@@ -89,55 +89,61 @@ def judge_all(
         read_machine(machine_file)  # a bad one is refused beside a log too
 
     @cache
-    def site(family: Family, own_engine: bool) -> Site:
-        return family.examiner().site(machine_file, engine, own_engine)
+    def environment(family: Family, own_engine: bool) -> Environment:
+        return family.examiner().environment(machine_file, engine, own_engine)
 
     def verdict(invocation: Invocation) -> Verdict:
-        where = site(family_of(invocation), invocation.is_own)
+        where = environment(family_of(invocation), invocation.is_own)
         if not invocation.is_own:
             return judge(invocation, source.folder, where, given)
         where = _capped(where, invocation)
         case, findings = examine_own(invocation, source.folder, where, given, parse_own)
-        as_it_is = Better(case.launch.model, None, Goal(), case.launch.door, ())
+        as_it_is = Rewrite(case.launch.model, None, Goal(), case.launch.listen, ())
         return Verdict(case, _in_order(findings, invocation), as_it_is)
 
     return list(map(verdict, source.invocations))
 
 
 def judge(
-    invocation: Invocation, folder: Path, site: Site, given: Model | None, typed: Goal | None = None
+    invocation: Invocation,
+    folder: Path,
+    environment: Environment,
+    given: Model | None,
+    typed: Goal | None = None,
 ) -> Verdict:
-    case, findings = _examined(invocation, folder, site, given)
+    case, findings = _examined(invocation, folder, environment, given)
 
     def of_variant(variant: Invocation) -> list[Finding]:
-        return _examined(variant, folder, site, given)[1]
+        return _examined(variant, folder, environment, given)[1]
 
     findings = list(with_conditions(invocation, findings, of_variant))
-    typed, site = typed or Goal(), _capped(site, invocation)
+    typed, environment = typed or Goal(), _capped(environment, invocation)
     typed = replace(typed, ram=typed.ram or invocation.memory_cap)
     ordered = _in_order(findings, invocation)
-    return Verdict(case, ordered, better_launch(case, site, ordered, typed))
+    return Verdict(case, ordered, rewrite_command(case, environment, ordered, typed))
 
 
 def _examined(
-    invocation: Invocation, folder: Path, site: Site, given: Model | None
+    invocation: Invocation, folder: Path, environment: Environment, given: Model | None
 ) -> tuple[Case, list[Finding]]:
-    examiner, site = family_of(invocation).examiner(), _capped(site, invocation)
+    examiner, environment = family_of(invocation).examiner(), _capped(environment, invocation)
     fork = examiner.fork_of(invocation)
-    launch = examiner.read(fork.nearest if fork else invocation, folder, site)
+    launch = examiner.read(fork.nearest if fork else invocation, folder, environment)
     model, lacking = model_of(launch, given)
     if model:
         model, unusable = with_named_files(launch, model)
         lacking += unusable
-    case = Case(launch, site.machine, model, examiner.outcome(launch, site, model))
+    case = Case(launch, environment.machine, model, examiner.outcome(launch, environment, model))
     by_rules = [finding for rule in examiner.rules for finding in rule(case)]
-    findings = [*launch.findings, *by_rules, *lacking, *site.findings]
+    findings = [*launch.findings, *by_rules, *lacking, *environment.findings]
     return (fork.as_written(case), list(fork.findings(findings))) if fork else (case, findings)
 
 
-def _capped(site: Site, invocation: Invocation) -> Site:
-    available = min(site.machine.ram_available, invocation.memory_cap or site.machine.ram)
-    return replace(site, machine=replace(site.machine, ram_available=available))
+def _capped(environment: Environment, invocation: Invocation) -> Environment:
+    available = min(
+        environment.machine.ram_available, invocation.memory_cap or environment.machine.ram
+    )
+    return replace(environment, machine=replace(environment.machine, ram_available=available))
 
 
 def _in_order(findings: list[Finding], invocation: Invocation) -> tuple[Finding, ...]:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tightfit.doctor.environment import Environment
 from tightfit.doctor.finding import Finding
 from tightfit.doctor.fork import Fork
-from tightfit.doctor.launch import Launch
+from tightfit.doctor.launch import ParsedCommand
 from tightfit.doctor.outcome import Outcome
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.invocation import Invocation
-from tightfit.doctor.site import Site
-from tightfit.engine.catalogue import Choice
+from tightfit.engine.catalogue import ChosenEngine
 from tightfit.engine.failures import Signature
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.model import Model
@@ -25,23 +25,27 @@ class Examiner(ABC):
     how_to_name_a_model: str
 
     @abstractmethod
-    def site(self, machine_file: Path | None, engine: str | None, own_engine: bool) -> Site:
+    def environment(
+        self, machine_file: Path | None, engine: str | None, own_engine: bool
+    ) -> Environment:
         """Find what a script is judged for. With `own_engine`, tightfit is to run it."""
 
     @abstractmethod
-    def read(self, invocation: Invocation, folder: Path, site: Site) -> Launch:
+    def read(self, invocation: Invocation, folder: Path, environment: Environment) -> ParsedCommand:
         """Put a command into tightfit's terms."""
 
     def fork_of(self, invocation: Invocation) -> Fork | None:
         """Return the fork of the engine that a command is for, if it is for one."""
         return None
 
-    def as_loaded(self, launch: Launch, model: Model) -> Model:
+    def as_loaded(self, launch: ParsedCommand, model: Model) -> Model:
         """Return the model with the files that the command would load. Raises `BadInput`."""
         return model
 
     @abstractmethod
-    def outcome(self, launch: Launch, site: Site, model: Model | None) -> Outcome:
+    def outcome(
+        self, launch: ParsedCommand, environment: Environment, model: Model | None
+    ) -> Outcome:
         """Work out what the engine would make of a command."""
 
     def needless_pins(self, model: Model) -> Mapping[str, Any]:
@@ -54,6 +58,6 @@ class Examiner(ABC):
 
     @abstractmethod
     def check_engine(
-        self, choice: Choice, machine: Machine, cards: Sequence[Gpu]
+        self, choice: ChosenEngine, machine: Machine, cards: Sequence[Gpu]
     ) -> tuple[dict[str, str], list[Finding]]:
         """Return facts and findings about an engine on this machine."""

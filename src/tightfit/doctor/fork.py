@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.known_flags import SPELLINGS
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.invocation import Invocation
+from tightfit.engine.known_flags import SPELLINGS
 
 NAME = "ik_llama.cpp"
 # Of its flags in 2026, those that llama.cpp never had.

@@ -12,7 +12,7 @@ UNLIMITED = -1  # a prompt cache's size
 
 
 @dataclass(frozen=True)
-class Door:
+class ListenOptions:
     """Where it serves, as seen from outside any container."""
 
     host: str | None = None
@@ -23,12 +23,12 @@ class Door:
 
 
 @dataclass(frozen=True)
-class Launch:
+class ParsedCommand:
     invocation: Invocation
     pins: Mapping[str, Any]  # by Settings field, with llama.cpp's -c as `total_context`
     spelled: Mapping[str, str]  # how each of those, and of `others`, was written
     others: Mapping[str, str] = field(repr=False)  # flags without a setting, and their values
-    door: Door
+    listen: ListenOptions
     model: str | None = None
     on_hub: bool = False
     projector: str | None = None

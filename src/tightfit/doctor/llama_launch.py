@@ -7,7 +7,7 @@ from typing import Any
 
 from tightfit.doctor.arguments import Argument, read_arguments
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.launch import UNLIMITED, Door, Launch
+from tightfit.doctor.launch import UNLIMITED, ListenOptions, ParsedCommand
 from tightfit.doctor.places import is_here, resolve, seen_from_outside
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.scripts.yaml_files import ASSIGNED_PORT
@@ -25,7 +25,7 @@ _BACKTRACKS = re.compile(r"[*+}]\)+[*+{]|(?:\.[*+].{0,9}){5}")
 _FROM_TOO_MUCH = "tightfit does not try a pattern that could take hours to match. Simplify it."
 
 
-def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) -> Launch:
+def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) -> ParsedCommand:
     """`dialect` is that of the build that is to run it, if one was named."""
     arguments, findings = read_arguments(invocation)
     pins: dict[str, Any] = {}
@@ -72,18 +72,18 @@ def llama_launch(invocation: Invocation, folder: Path, dialect: Dialect | None) 
         findings.append(_unresolved(arguments["--host"]))
     host, number = seen_from_outside(invocation.container, _known(host), number)
     locked = bool(key_text) or "--api-key-file" in others
-    door = Door(host, number, _known(alias), _known(key_text), locked)
+    listen = ListenOptions(host, number, _known(alias), _known(key_text), locked)
     repository = others.pop("--hf-repo", None)
     if repository and (file := others.pop("--hf-file", None)):
         repository = f"{repository.partition(':')[0]}:{file}"
     model, projector = others.pop("--model", None), others.pop("--mmproj", None)
     on_hub = bool(repository and not model)
-    return Launch(
+    return ParsedCommand(
         invocation,
         pins,
         spelled,
         others,
-        door,
+        listen,
         model or repository,
         on_hub,
         projector,

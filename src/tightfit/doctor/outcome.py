@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tightfit.doctor.launch import Launch
+from tightfit.doctor.environment import Environment
+from tightfit.doctor.launch import ParsedCommand
 from tightfit.doctor.scripts.llama_bench import BENCH
-from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
 from tightfit.errors import BadInput
 from tightfit.knob import Group
@@ -42,14 +42,14 @@ class Outcome:
     gpus: tuple[Gpu, ...] = ()  # those of the budget
 
 
-def outcome_of(launch: Launch, site: Site, model: Model | None) -> Outcome:
-    gpus = _devices(launch, site.machine)
-    settings = _with_defaults(launch, site, bool(gpus))
+def outcome_of(launch: ParsedCommand, environment: Environment, model: Model | None) -> Outcome:
+    gpus = _devices(launch, environment.machine)
+    settings = _with_defaults(launch, environment, bool(gpus))
     if model is None:
         return Outcome(_with_context(settings, _asked_context(launch, settings) or 0))
-    shape = as_loaded_by(shape_of(model), site.engine)
+    shape = as_loaded_by(shape_of(model), environment.engine)
     free = tuple(gpu.vram - gpu.vram_used for gpu in gpus)
-    rig = Rig(shape, gpus, site.machine.ram_available, free, site.engine)
+    rig = Rig(shape, gpus, environment.machine.ram_available, free, environment.engine)
     settings = replace(settings, vision=settings.vision or model.projector is not None)
     if not (shape.draft_model if settings.spec_type == "draft-simple" else shape.draft_layers):
         settings = replace(settings, draft_tokens=0)
@@ -81,7 +81,7 @@ def budget_of(rig: Rig, settings: Settings) -> Budget:
     )
 
 
-def _devices(launch: Launch, machine: Machine) -> tuple[Gpu, ...]:
+def _devices(launch: ParsedCommand, machine: Machine) -> tuple[Gpu, ...]:
     container = launch.invocation.container
     if launch.cpu_only or (container and container.lacks_gpu):
         return ()
@@ -90,7 +90,7 @@ def _devices(launch: Launch, machine: Machine) -> tuple[Gpu, ...]:
     return machine.gpus[:1] if launch.pins.get("split_mode") == "none" else machine.gpus
 
 
-def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
+def _with_defaults(launch: ParsedCommand, environment: Environment, has_gpu: bool) -> Settings:
     pins = {name: value for name, value in launch.pins.items() if name != "total_context"}
     invocation = launch.invocation
     if invocation.program == BENCH:
@@ -99,7 +99,9 @@ def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
         pins |= {"slots": _AUTO_SLOTS, "kv_unified": True}
     if pins.get("tensor_overrides") == (MATCHES_NOTHING,):
         pins |= {"tensor_overrides": (), "pipeline": False}
-    if launch.cpu_only or pins.get("devices") == tuple(gpu.device for gpu in site.machine.gpus):
+    if launch.cpu_only or pins.get("devices") == tuple(
+        gpu.device for gpu in environment.machine.gpus
+    ):
         pins.pop("devices", None)  # as if the machine had no others
     if launch.cpu_only:
         pins.pop("vision_on_gpu", None)
@@ -108,7 +110,7 @@ def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
     is_drafted = pins.get("spec_type", "").startswith("draft-")
     drafts = pins.get("draft_tokens", _DRAFT_TOKENS) if is_drafted else 0
     defaults = Settings(
-        threads=site.machine.cores,
+        threads=environment.machine.cores,
         gpu_layers=ALL_LAYERS if has_gpu else 0,
         mmap=launch.load_mode in ("auto", "mmap", "mmap+mlock"),
         vision=launch.projector is not None,
@@ -116,7 +118,7 @@ def _with_defaults(launch: Launch, site: Site, has_gpu: bool) -> Settings:
     return replace(replace(defaults, **(_DEFAULTS | pins)), draft_tokens=drafts)
 
 
-def _asked_context(launch: Launch, settings: Settings) -> int | None:
+def _asked_context(launch: ParsedCommand, settings: Settings) -> int | None:
     """Of all slots together. 0 is the trained one, and None leaves it to the engine's fit."""
     per_slot = _number(launch, "--kv-unified-per-slot", 0)
     asked: int | None = launch.pins.get("total_context", per_slot * settings.slots or None)
@@ -128,7 +130,7 @@ def _with_context(settings: Settings, total: int) -> Settings:
     return replace(settings, context=round_up(share, CELL_STEP))
 
 
-def _fitted(launch: Launch, rig: Rig, settings: Settings, shortens: bool) -> Settings:
+def _fitted(launch: ParsedCommand, rig: Rig, settings: Settings, shortens: bool) -> Settings:
     """It shortens the context first, and moves weights only if the script has placed none."""
     margin = _number(launch, "--fit-target", _FIT_MARGIN_MIB) * MiB
     tight = replace(rig, ram=rig.ram - margin, vram=tuple(max(x - margin, 0) for x in rig.vram))
@@ -155,6 +157,6 @@ def _reach(shape: Shape, settings: Settings) -> int:
     return shape.trained_context
 
 
-def _number(launch: Launch, flag: str, default: int) -> int:
+def _number(launch: ParsedCommand, flag: str, default: int) -> int:
     first = launch.others.get(flag, "").split(",")[0]
     return int(first) if first.isdecimal() and len(first) < 10 else default

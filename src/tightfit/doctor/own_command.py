@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from tightfit.doctor.environment import Environment, named_model, no_model
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.launch import Door, Launch
+from tightfit.doctor.launch import ListenOptions, ParsedCommand
 from tightfit.doctor.outcome import Outcome
 from tightfit.doctor.places import is_here, resolve
 from tightfit.doctor.rules import speed, starting
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import quotable
-from tightfit.doctor.site import Site, named_model, no_model
 from tightfit.errors import BadInput
 from tightfit.families import family_of
 from tightfit.model.model import Model
@@ -26,7 +26,11 @@ _RULES = (starting.broken_continuation, speed.too_many_threads, speed.model_on_w
 
 
 def examine_own(
-    invocation: Invocation, folder: Path, site: Site, given: Model | None, parse: Parser
+    invocation: Invocation,
+    folder: Path,
+    environment: Environment,
+    given: Model | None,
+    parse: Parser,
 ) -> tuple[Case, list[Finding]]:
     words, findings = _known_words(invocation.words)
     spec, goal, model = None, Goal(), None
@@ -39,12 +43,16 @@ def examine_own(
         )
     is_parsed = all(each.severity != "error" for each in findings)
     spec = spec and resolve(spec, invocation, folder)
-    launch = Launch(invocation, goal.pinned, {}, {}, Door(), spec, not is_here(spec or ""))
-    outcome = Outcome(Settings(**{"context": 0, "threads": site.machine.cores, **goal.pinned}))
+    launch = ParsedCommand(
+        invocation, goal.pinned, {}, {}, ListenOptions(), spec, not is_here(spec or "")
+    )
+    outcome = Outcome(
+        Settings(**{"context": 0, "threads": environment.machine.cores, **goal.pinned})
+    )
     try:
         if is_parsed and (model := given or named_model(launch)):
-            machine = allowed(site.machine, goal)
-            plan = family_of(model).strategy().plan(model, machine, goal, site.engine)
+            machine = allowed(environment.machine, goal)
+            plan = family_of(model).strategy().plan(model, machine, goal, environment.engine)
             gpus = plan.machine.gpus[: len(plan.budget.gpus)]
             outcome = Outcome(plan.settings, None, plan.budget, gpus=gpus)
             findings += [_refusal("does-not-fit", plan.problem)] if plan.problem else []
@@ -52,7 +60,7 @@ def examine_own(
             findings.append(no_model(launch))
     except BadInput as error:
         findings.append(_refusal("bad-value" if model else "bad-model-file", str(error)))
-    case = Case(launch, site.machine, model, outcome)
+    case = Case(launch, environment.machine, model, outcome)
     return case, [*findings, *(finding for rule in _RULES for finding in rule(case))]
 
 

@@ -15,7 +15,7 @@ from tightfit.machine.devices import usable_gpus
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenEngine:
     driver: Driver
     description: Description
     broken: tuple[str, ...]  # why each installed engine that was passed over does not start
@@ -63,7 +63,9 @@ def _drivers_of(family: Family, name: str | None) -> list[Driver]:
     )
 
 
-def choose_engine(name: str | None, rpc: Sequence[str] = (), needs: Collection[str] = ()) -> Choice:
+def choose_engine(
+    name: str | None, rpc: Sequence[str] = (), needs: Collection[str] = ()
+) -> ChosenEngine:
     """Choose a llama.cpp: the named one, else the first with a GPU, else one with the pager.
 
     A llama-server is preferred if the embedded engine lacks one of the knobs in `needs`.
@@ -85,7 +87,7 @@ def choose_engine(name: str | None, rpc: Sequence[str] = (), needs: Collection[s
         if rpc and not description.capabilities.rpc:
             continue
         if usable_gpus(description.devices):
-            return Choice(driver, description, tuple(broken))
+            return ChosenEngine(driver, description, tuple(broken))
         working.append((driver, description))
     if not working and not rpc:  # every llama-server is broken, which the plan will say
         return choose_engine(name)
@@ -102,7 +104,7 @@ def choose_engine(name: str | None, rpc: Sequence[str] = (), needs: Collection[s
         reason = NOTHING_TO_ATTACH_TO
         capabilities = replace(description.capabilities, no_pager=reason, no_kernels=reason)
         description = replace(description, capabilities=capabilities)
-    return Choice(driver, description, tuple(broken))
+    return ChosenEngine(driver, description, tuple(broken))
 
 
 def official_builds() -> list[str]:

@@ -64,11 +64,11 @@ class EmbeddedDriver:
         return Api()
 
     def command(self, launch: Launch) -> Command:
-        door = {"hostnames": [HOST], "port": launch.port, "api_keys": [launch.key]}
+        listen = {"hostnames": [HOST], "port": launch.port, "api_keys": [launch.key]}
         if launch.state_folder:
-            door["slot_save_path"] = f"{launch.state_folder}{os.sep}"
+            listen["slot_save_path"] = f"{launch.state_folder}{os.sep}"
         job = {
-            "params": engine_params(launch) | door,
+            "params": engine_params(launch) | listen,
             "alias": launch.alias,
             "spec_type": launch.plan.settings.spec_type,
             "adapters": launch.plan.settings.adapters,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from tightfit.engine.catalogue import Choice, choose_engine
+from tightfit.engine.catalogue import ChosenEngine, choose_engine
 from tightfit.engine.flags import Dialect, Flag, request_default_flags, server_flags
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.machine.devices import usable_gpus
@@ -27,7 +27,7 @@ class LlamaStrategy:
     refused_forms: tuple[str, ...] = ()
     recover = staticmethod(recover)
 
-    def choose_engine(self, name: str | None) -> Choice:
+    def choose_engine(self, name: str | None) -> ChosenEngine:
         return choose_engine(name)
 
     def survey(self, model: Model, goal: Goal, setup: Setup) -> Survey:

@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from tightfit.errors import BadInput, TightfitError
 from tightfit.families import family_of
 from tightfit.home import home
+from tightfit.measure.connect import engine_target
 from tightfit.measure.ids import Ids
 from tightfit.measure.recall import Recalled, check_recall
 from tightfit.measure.result import Result
@@ -19,11 +20,10 @@ from tightfit.measure.shortcut import Shortcut, may_stretch
 from tightfit.measure.stretch import CannotStretch
 from tightfit.measure.stretcher import Stretcher
 from tightfit.measure.target import Target
-from tightfit.measure.targets import engine_target
 from tightfit.measure.usage import Usage, vram_in_use
 from tightfit.measure.waiting import watched
 from tightfit.measure.workload import RECALL, Workload, recall_within
-from tightfit.plan.wishes import pinned_names
+from tightfit.plan.defaults import pinned_names
 from tightfit.runtime import facts
 from tightfit.runtime.launch import Running
 from tightfit.runtime.privacy import anonymous

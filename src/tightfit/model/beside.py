@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tightfit.errors import BadInput
 from tightfit.files.progress import Progress
-from tightfit.model.choose import Offer
+from tightfit.model.choose import FileSet
 from tightfit.model.drafts import drafts_for, wants_draft_file
 from tightfit.model.header import read_header
 from tightfit.model.model import File, Model
@@ -40,5 +40,5 @@ def with_local_draft(model: Model, progress: Progress, folder: Path | None = Non
     def read(name: str) -> File:
         return File((folder / name).absolute(), read_header(folder / name))
 
-    found = pick_draft(model, Offer(names).drafts(model.name, related=False), read, progress)
+    found = pick_draft(model, FileSet(names).drafts(model.name, related=False), read, progress)
     return replace(model, draft=found[1]) if found else model

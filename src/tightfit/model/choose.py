@@ -57,7 +57,7 @@ class Candidate:
         return [shard for shard in shards if shard.lower() not in present]
 
 
-class Offer:
+class FileSet:
     """A folder's or a repository's files of one format, sorted into models and side files."""
 
     def __init__(self, names: Iterable[str], ending: str = ".gguf") -> None:
@@ -132,9 +132,9 @@ class Offer:
         )
 
 
-def first_offer(names: Collection[str]) -> Offer:
+def first_offer(names: Collection[str]) -> FileSet:
     """Return the files of the first family that has a model among them. It may be empty."""
-    offers = [Offer(names, ending) for ending in model_endings()]
+    offers = [FileSet(names, ending) for ending in model_endings()]
     return next((each for each in offers if each.models), offers[0])
 
 

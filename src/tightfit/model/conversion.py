@@ -10,7 +10,7 @@ from pathlib import Path
 from tightfit.errors import BadInput
 from tightfit.files.disk import sha256_of
 from tightfit.files.progress import Progress
-from tightfit.model.store import Entry, Shelf, safe_name
+from tightfit.model.store import ModelFolder, ModelRecord, safe_name
 
 QUANT = "Q8_0"
 CONFIG = "config.json"
@@ -19,23 +19,23 @@ CONFIG = "config.json"
 class Conversion:
     """Of the sources that `content` identifies; other content gets another conversion."""
 
-    def __init__(self, shelf: Shelf, name: str, content: object) -> None:
-        self._shelf, self._name = shelf, name
-        self._target = shelf.place(QUANT, content) / safe_name(f"{name}-{QUANT}.gguf")
+    def __init__(self, model_folder: ModelFolder, name: str, content: object) -> None:
+        self._model_folder, self._name = model_folder, name
+        self._target = model_folder.place(QUANT, content) / safe_name(f"{name}-{QUANT}.gguf")
 
-    def done(self) -> Entry | None:
-        entry = self._shelf.find(QUANT)
-        return entry if entry and self._shelf.path(entry.shards[0]) == self._target else None
+    def done(self) -> ModelRecord | None:
+        entry = self._model_folder.find(QUANT)
+        return entry if entry and self._model_folder.path(entry.shards[0]) == self._target else None
 
-    def run(self, sources: Path, revision: str | None, progress: Progress) -> Entry:
+    def run(self, sources: Path, revision: str | None, progress: Progress) -> ModelRecord:
         from tightfit.model.convert import convert
 
         task = f"Converting {self._name} to {QUANT}"
         convert(sources, self._target, lambda done, total: progress.update(task, done, total))
         _return_freed_memory()
-        stored = self._shelf.describe(self._target, sha256_of(self._target, progress))
-        entry = Entry(QUANT, revision, (stored,))
-        self._shelf.put(entry, ("", QUANT))
+        stored = self._model_folder.describe(self._target, sha256_of(self._target, progress))
+        entry = ModelRecord(QUANT, revision, (stored,))
+        self._model_folder.put(entry, ("", QUANT))
         return entry
 
 

@@ -8,20 +8,20 @@ from tightfit.files.disk import require_space
 from tightfit.files.progress import Progress
 from tightfit.model import conversion
 from tightfit.model.beside import with_local_draft
-from tightfit.model.choose import NAMED_AS_DRAFT, Offer, first_offer
+from tightfit.model.choose import NAMED_AS_DRAFT, FileSet, first_offer
 from tightfit.model.model import Model
-from tightfit.model.store import Shelf
+from tightfit.model.store import ModelFolder
 
 
 def open_folder(folder: Path, progress: Progress, *, convert: bool) -> Model:
     try:
         names = [path.name for path in folder.iterdir() if not path.is_dir()]
-        offer = Offer(names)
+        offer = FileSet(names)
         if not offer.models and any(map(conversion.is_weights, names)):
             return _open_converted(folder, names + _below(folder, "jinja"), progress, convert)
         # As in a copy of a repository, with a folder for each quant.
         if all(each.draft_likeness == NAMED_AS_DRAFT for each in offer.models):
-            offer = Offer(names + _below(folder, "gguf"))
+            offer = FileSet(names + _below(folder, "gguf"))
         if not offer.models:
             offer = first_offer(names)
     except OSError as error:
@@ -52,16 +52,16 @@ def _open_converted(folder: Path, names: list[str], progress: Progress, convert:
 
     stats = {name: (folder / name).stat() for name in source_files(names)}
     stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-    shelf = Shelf.of_folder(folder)
-    job = conversion.Conversion(shelf, folder.resolve().name, stamps)
+    model_folder = ModelFolder.of_folder(folder)
+    job = conversion.Conversion(model_folder, folder.resolve().name, stamps)
     if entry := job.done():
-        return shelf.open(entry)
+        return model_folder.open(entry)
     conversion.check_config((folder / conversion.CONFIG).read_bytes(), str(folder))
     if not convert:
         raise conversion.not_converted(str(folder))
-    with shelf.writing(progress):
+    with model_folder.writing(progress):
         if not (entry := job.done()):  # another process may have done it meanwhile
             needed = conversion.output_size({name: size for name, size, _ in stamps})
-            require_space(shelf.folder, needed, f"Converting {folder}")
+            require_space(model_folder.folder, needed, f"Converting {folder}")
             entry = job.run(folder, None, progress)
-        return shelf.open(entry)
+        return model_folder.open(entry)

@@ -13,7 +13,7 @@ from tightfit.model.other_tools import copies_of, foreign_models
 from tightfit.model.other_tools.foreign import ForeignModel
 from tightfit.model.own import OwnModel, own_models
 from tightfit.model.spec import HubSpec, missing, parse_spec
-from tightfit.model.store import Shelf
+from tightfit.model.store import ModelFolder
 
 
 def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> Model:
@@ -34,10 +34,10 @@ def locate(spec: str, progress: Progress = SILENT, *, download: bool = True) -> 
 
     from tightfit.model.hub.fetch import fetch, preview
 
-    shelf = Shelf.of_repo(source.repo)
+    model_folder = ModelFolder.of_repo(source.repo)
     if download:
-        return shelf.open(fetch(source, shelf, progress))
-    return preview(source, shelf, progress)
+        return model_folder.open(fetch(source, model_folder, progress))
+    return preview(source, model_folder, progress)
 
 
 def resolve(spec: str, say: Say) -> Path | HubSpec | OwnModel | ForeignModel:
@@ -56,9 +56,9 @@ def resolve(spec: str, say: Say) -> Path | HubSpec | OwnModel | ForeignModel:
 
 def open_if_here(spec: HubSpec, progress: Progress) -> Model | None:
     """Open the stored model, or else another tool's copy."""
-    shelf = Shelf.of_repo(spec.repo)
-    if entry := shelf.find(spec.quant):
-        return shelf.open(entry)
+    model_folder = ModelFolder.of_repo(spec.repo)
+    if entry := model_folder.find(spec.quant):
+        return model_folder.open(entry)
     for copy in copies_of(spec, progress.note):
         try:
             return copy.use(progress)

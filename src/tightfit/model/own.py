@@ -15,7 +15,7 @@ from tightfit.model.conversion import QUANT
 from tightfit.model.local import LocalModel, Say, entries_of, files_below
 from tightfit.model.model import Model
 from tightfit.model.spec import HubSpec
-from tightfit.model.store import Entry, Shelf, label_of, places_of, store_folder
+from tightfit.model.store import ModelFolder, ModelRecord, label_of, places_of, store_folder
 
 TIGHTFIT = "tightfit"
 _SIDE_FILES = ("mmproj", "mtp")
@@ -25,8 +25,8 @@ _DEPTH = 8
 @dataclass(frozen=True, kw_only=True)
 class OwnModel(LocalModel):
     tool: str = TIGHTFIT
-    shelf: Shelf
-    entry: Entry | None = None  # none for what the record does not list
+    model_folder: ModelFolder
+    entry: ModelRecord | None = None  # none for what the record does not list
     places: frozenset[str] = frozenset()  # its folders on the shelf, some perhaps shared
     is_unfinished: bool = False
 
@@ -37,7 +37,7 @@ class OwnModel(LocalModel):
     def open(self, progress: Progress) -> Model:
         if self.problem or not self.entry:
             raise BadInput(self.problem)
-        return self.shelf.open(self.entry)
+        return self.model_folder.open(self.entry)
 
     def is_copy_of(self, other: LocalModel) -> bool:
         """The store holds nothing twice, though two converted folders may have one name."""
@@ -45,53 +45,55 @@ class OwnModel(LocalModel):
 
     def remove(self) -> int:
         """Delete the files that no other model needs, and return how many bytes that freed."""
-        shelf = self.shelf
-        with shelf.writing(None):
+        model_folder = self.model_folder
+        with model_folder.writing(None):
             is_record_damaged = not (self.entry or self.is_unfinished)
-            entries = {} if is_record_damaged else shelf.entries()
+            entries = {} if is_record_damaged else model_folder.entries()
             kept = {quant: each for quant, each in entries.items() if each != self.entry}
             names = self.places - places_of(kept.values())
-            doomed = [place for place in sorted(shelf.folder.glob("*@*")) if place.name in names]
-            before = _bytes_in(shelf.folder)
+            doomed = [
+                place for place in sorted(model_folder.folder.glob("*@*")) if place.name in names
+            ]
+            before = _bytes_in(model_folder.folder)
             _refuse_if_in_use(self.name, doomed)
             _set_aside(self.name, doomed)
-            shelf.write(kept)
+            model_folder.write(kept)
             for place in doomed:
                 (file_ops.remove if place.is_symlink() else file_ops.discard_folder)(place)
-            freed = before - _bytes_in(shelf.folder)
+            freed = before - _bytes_in(model_folder.folder)
         if left := [place for place in doomed if place.exists()]:
             raise TightfitError(f"Cannot remove all of {left[0]}. Check its permissions.")
-        shelf.discard_if_empty()
+        model_folder.discard_if_empty()
         return freed
 
 
 def own_models(say: Say) -> Iterator[OwnModel]:
     for folder in entries_of(store_folder(), say):
-        yield from _on_shelf(Shelf(folder.name), say)
+        yield from _on_shelf(ModelFolder(folder.name), say)
 
 
-def _on_shelf(shelf: Shelf, say: Say) -> Iterator[OwnModel]:
-    places = {path.name for path in entries_of(shelf.folder, say) if "@" in path.name}
-    repo = shelf.repo
-    title = repo or label_of(shelf.folder.name) or shelf.folder.name
+def _on_shelf(model_folder: ModelFolder, say: Say) -> Iterator[OwnModel]:
+    places = {path.name for path in entries_of(model_folder.folder, say) if "@" in path.name}
+    repo = model_folder.repo
+    title = repo or label_of(model_folder.folder.name) or model_folder.folder.name
     try:
-        entries = dict.fromkeys(shelf.entries().values())
+        entries = dict.fromkeys(model_folder.entries().values())
     except TightfitError as error:
-        yield replace(_loose(shelf, title, places), repo=repo, problem=str(error))
+        yield replace(_loose(model_folder, title, places), repo=repo, problem=str(error))
         return
     for entry in entries:
-        lacking = [file for file in entry.files if not shelf.holds(file)]
+        lacking = [file for file in entry.files if not model_folder.holds(file)]
         yield OwnModel(
             name=f"{title}:{entry.quant}",
-            shards=tuple(map(shelf.path, entry.shards)),
-            projector=shelf.path(entry.projector) if entry.projector else None,
-            draft=shelf.path(entry.draft) if entry.draft else None,
+            shards=tuple(map(model_folder.path, entry.shards)),
+            projector=model_folder.path(entry.projector) if entry.projector else None,
+            draft=model_folder.path(entry.draft) if entry.draft else None,
             repo=repo,
             quant=entry.quant,
-            problem=f"{shelf.path(lacking[0])} is missing or cut short. Pull it again."
+            problem=f"{model_folder.path(lacking[0])} is missing or cut short. Pull it again."
             if lacking
             else None,
-            shelf=shelf,
+            model_folder=model_folder,
             entry=entry,
             places=frozenset(places_of([entry])),
         )
@@ -103,13 +105,15 @@ def _on_shelf(shelf: Shelf, say: Say) -> Iterator[OwnModel]:
         is_update = not quant or any(entry.quant == quant for entry in entries)
         name = (f"{title}:{quant}" if quant else title) + ".part" * is_update
         problem = "It is unfinished. The command that started it resumes it."
-        model = _loose(shelf, name, its_places)
+        model = _loose(model_folder, name, its_places)
         yield replace(model, repo=repo, quant=quant, problem=problem, is_unfinished=True)
 
 
-def _loose(shelf: Shelf, name: str, places: set[str]) -> OwnModel:
-    files = [file for place in sorted(places) for file in _files_in(shelf.folder / place)]
-    return OwnModel(name=name, shards=tuple(files), shelf=shelf, places=frozenset(places))
+def _loose(model_folder: ModelFolder, name: str, places: set[str]) -> OwnModel:
+    files = [file for place in sorted(places) for file in _files_in(model_folder.folder / place)]
+    return OwnModel(
+        name=name, shards=tuple(files), model_folder=model_folder, places=frozenset(places)
+    )
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -122,8 +126,8 @@ def _files_within(places: Iterable[Path]) -> list[Path]:
     return [Path(folder, name) for walk in walks for folder, _, names in walk for name in names]
 
 
-def _bytes_in(shelf: Path) -> int:
-    statuses = [file.lstat() for file in _files_within(shelf.glob("*@*"))]
+def _bytes_in(model_folder: Path) -> int:
+    statuses = [file.lstat() for file in _files_within(model_folder.glob("*@*"))]
     return sum(status.st_size for status in statuses if status.st_nlink == 1)
 
 

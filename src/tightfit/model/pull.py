@@ -15,7 +15,7 @@ from tightfit.model.other_tools import copies_of
 from tightfit.model.other_tools.foreign import ForeignModel, stated_checksum
 from tightfit.model.own import OwnModel
 from tightfit.model.spec import HubSpec
-from tightfit.model.store import Entry, Shelf
+from tightfit.model.store import ModelFolder, ModelRecord
 
 if TYPE_CHECKING:
     from tightfit.model.hub.repository import RemoteFile
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Pulled:
     model: Model
-    entry: Entry | None  # none for GGUF files that are used where they lie
+    entry: ModelRecord | None  # none for GGUF files that are used where they lie
 
     def to_json(self) -> dict[str, Any]:
         model, entry = self.model, self.entry
@@ -49,11 +49,13 @@ def pull(spec: str, progress: Progress, *, verify: bool = False) -> Pulled:
         return _pull_from_hub(source, progress, verify)
     if isinstance(source, ForeignModel):
         return _in_place(source, progress, verify)
-    shelf = source.shelf if isinstance(source, OwnModel) else Shelf.of_folder(source)
-    if verify and (stored := shelf.entries().get("")):
-        _verify(shelf, stored, spec, progress)
+    model_folder = (
+        source.model_folder if isinstance(source, OwnModel) else ModelFolder.of_folder(source)
+    )
+    if verify and (stored := model_folder.entries().get("")):
+        _verify(model_folder, stored, spec, progress)
     model = source.open(progress) if isinstance(source, OwnModel) else locate(spec, progress)
-    converted = shelf.find("") if model.path.is_relative_to(shelf.folder) else None
+    converted = model_folder.find("") if model.path.is_relative_to(model_folder.folder) else None
     if verify and not converted:
         raise _no_checksum(spec)
     return Pulled(model, converted)
@@ -63,22 +65,22 @@ def _pull_from_hub(source: HubSpec, progress: Progress, verify: bool) -> Pulled:
     from tightfit.files.web import Unreachable
     from tightfit.model.hub.fetch import fetch
 
-    shelf = Shelf.of_repo(source.repo)
-    recorded = shelf.entries().get(source.quant.lower())
+    model_folder = ModelFolder.of_repo(source.repo)
+    recorded = model_folder.entries().get(source.quant.lower())
     # Before the update, which would mend a short file without a word, and checks what it fetches.
     if verify and recorded:
-        _verify(shelf, recorded, str(source), progress)
+        _verify(model_folder, recorded, str(source), progress)
     if not recorded and (pulled := _current_copy(source, progress, verify)):
         return pulled
-    stored = shelf.find(source.quant)
+    stored = model_folder.find(source.quant)
     try:
-        entry = fetch(source, shelf, progress)
+        entry = fetch(source, model_folder, progress)
     except Unreachable as error:
         if not stored:
             raise
         progress.note(f"{error.cause} Keeping the stored copy, which may not be the newest.")
         entry = stored
-    return Pulled(shelf.open(entry), entry)
+    return Pulled(model_folder.open(entry), entry)
 
 
 def _current_copy(source: HubSpec, progress: Progress, verify: bool) -> Pulled | None:
@@ -133,12 +135,12 @@ def _no_checksum(spec: str) -> BadInput:
     )
 
 
-def _verify(shelf: Shelf, entry: Entry, spec: str, progress: Progress) -> None:
-    with explain_failures(shelf.folder):
-        present = [file for file in entry.files if shelf.path(file).exists()]
-        found = {file: sha256_of(shelf.path(file), progress) for file in present}
+def _verify(model_folder: ModelFolder, entry: ModelRecord, spec: str, progress: Progress) -> None:
+    with explain_failures(model_folder.folder):
+        present = [file for file in entry.files if model_folder.path(file).exists()]
+        found = {file: sha256_of(model_folder.path(file), progress) for file in present}
     if damage := [
-        f"{shelf.path(file)} is damaged: its SHA-256 is {checksum}, and should be {file.sha256}.\n"
+        f"{model_folder.path(file)} is damaged: its SHA-256 is {checksum}, and should be {file.sha256}.\n"
         for file, checksum in found.items()
         if checksum != file.sha256
     ]:

@@ -10,7 +10,7 @@ from tightfit.model.locate import local_models
 from tightfit.model.other_tools.foreign import ForeignModel
 from tightfit.model.own import OwnModel
 from tightfit.model.spec import existing_path, hub_spec
-from tightfit.model.store import Shelf
+from tightfit.model.store import ModelFolder
 
 
 def to_remove(names: Sequence[str], served: Mapping[str, str], say: Say) -> list[OwnModel]:
@@ -51,7 +51,7 @@ def _matches(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
         each
         for each in models
         if isinstance(each, OwnModel) and each.entry and each.repo.lower() == spec.repo.lower()
-        if not spec.quant or each.shelf.entries().get(spec.quant.lower()) == each.entry
+        if not spec.quant or each.model_folder.entries().get(spec.quant.lower()) == each.entry
     ]
     return [*stored] or named(str(spec), models) or named(name, models)
 
@@ -59,10 +59,13 @@ def _matches(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
 def _at(path: Path, models: Sequence[LocalModel]) -> list[LocalModel]:
     """Find a model by one of its shards, by its shelf, or by the folder it was converted from."""
     real = os.path.realpath(path)
-    shelves = (real, os.path.realpath(Shelf.of_folder(path).folder))
+    model_folders = (real, os.path.realpath(ModelFolder.of_folder(path).folder))
     return [
         each
         for each in models
         if path.absolute() in each.shards
-        or (isinstance(each, OwnModel) and os.path.realpath(each.shelf.folder) in shelves)
+        or (
+            isinstance(each, OwnModel)
+            and os.path.realpath(each.model_folder.folder) in model_folders
+        )
     ]

@@ -39,7 +39,7 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelRecord:
     quant: str
     revision: str | None  # the hub's commit
     shards: Annotated[tuple[StoredFile, ...], msgspec.Meta(min_length=1)]
@@ -51,18 +51,18 @@ class Entry:
         return (*self.shards, *filter(None, (self.projector, self.draft)))
 
 
-class Shelf:
+class ModelFolder:
     def __init__(self, name: str, repo: str = "") -> None:
         self.folder = store_folder() / safe_name(name)
         self._record, self._repo = self.folder / "record.json", repo
 
     @classmethod
-    def of_repo(cls, repo: str) -> "Shelf":
+    def of_repo(cls, repo: str) -> "ModelFolder":
         # The hubs ignore case, and no address has "--".
         return cls(repo.lower().replace("://", "--").replace("/", "--"), repo)
 
     @classmethod
-    def of_folder(cls, folder: Path) -> "Shelf":
+    def of_folder(cls, folder: Path) -> "ModelFolder":
         folder = folder.resolve()
         return cls(f"{folder.name[:48]}@{fingerprint(str(folder))}")
 
@@ -75,7 +75,7 @@ class Shelf:
         lower = f"{ON_MODELSCOPE if hub else ''}{owner}/{name}"
         with suppress(OSError, ValueError, KeyError, TypeError):  # earlier releases kept none
             typed = str(json.loads(self._record.read_bytes())["repo"])
-            if Shelf.of_repo(typed).folder == self.folder:
+            if ModelFolder.of_repo(typed).folder == self.folder:
                 return typed
         return self._repo or lower
 
@@ -83,7 +83,7 @@ class Shelf:
         """The folder for one version of what `label` names."""
         return self.folder / f"{safe_name(label)}@{fingerprint(content)}"
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, ModelRecord]:
         """By each lower-case QUANT that opens them; the empty one opens the default."""
         with explain_failures(self.folder):
             if not self._record.exists():
@@ -96,14 +96,14 @@ class Shelf:
                     f"{self._record} was written by a newer tightfit (format {record['version']}; "
                     f"this one reads {FORMAT_VERSION}). Upgrade tightfit."
                 )
-            return msgspec.convert(record["models"], dict[str, Entry])
+            return msgspec.convert(record["models"], dict[str, ModelRecord])
         except (ValueError, KeyError, TypeError) as error:
             raise TightfitError(
                 f"{self._record} is damaged. Delete it and pull the model again; "
                 "downloaded files are reused."
             ) from error
 
-    def find(self, quant: str) -> Entry | None:
+    def find(self, quant: str) -> ModelRecord | None:
         """The stored model, if all its files are there at full length."""
         entry = self.entries().get(quant.lower())
         with explain_failures(self.folder):
@@ -119,7 +119,7 @@ class Shelf:
     def describe(self, path: Path, sha256: str) -> StoredFile:
         return StoredFile(path.relative_to(self.folder).as_posix(), path.stat().st_size, sha256)
 
-    def open(self, entry: Entry) -> Model:
+    def open(self, entry: ModelRecord) -> Model:
         projector = self.path(entry.projector) if entry.projector else None
         draft = self.path(entry.draft) if entry.draft else None
         try:
@@ -154,7 +154,7 @@ class Shelf:
             finally:
                 lock.release()
 
-    def put(self, entry: Entry, quants: Iterable[str]) -> None:
+    def put(self, entry: ModelRecord, quants: Iterable[str]) -> None:
         """Record `entry` under `quants`, and delete what it supersedes. Call while `writing`."""
         before = self.entries()
         entries = {name: entry if old.quant == entry.quant else old for name, old in before.items()}
@@ -167,7 +167,7 @@ class Shelf:
         for name in (stale | places_of(before.values())) - places_of(entries.values()):
             file_ops.discard_folder(self.folder / safe_name(name))
 
-    def write(self, entries: Mapping[str, Entry]) -> None:
+    def write(self, entries: Mapping[str, ModelRecord]) -> None:
         """Replace the record. Call while `writing`."""
         if not entries:
             file_ops.remove(self._record)
@@ -190,14 +190,14 @@ def store_folder() -> Path:
 def stored_models(say: Callable[[str], None]) -> Iterator[tuple[Model, tuple[str, ...]]]:
     """Yield each whole model with the names that would fetch it. `say` is told of the others."""
     for record in sorted(store_folder().glob("*/record.json")):
-        shelf = Shelf(record.parent.name)
-        repo = (shelf.repo or record.parent.name).lower()
+        model_folder = ModelFolder(record.parent.name)
+        repo = (model_folder.repo or record.parent.name).lower()
         try:
-            entries = shelf.entries()
+            entries = model_folder.entries()
             for entry in dict.fromkeys(entries.values()):
                 quants = [quant for quant, each in entries.items() if each == entry]
                 specs = [f"{repo}:{entry.quant}", *([repo] if "" in quants else ())]
-                yield shelf.open(entry), tuple(specs)
+                yield model_folder.open(entry), tuple(specs)
         except TightfitError as error:
             say(f"A model of {repo} is passed over. {error}")
 
@@ -211,7 +211,7 @@ def fingerprint(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
-def places_of(entries: Iterable[Entry]) -> set[str]:
+def places_of(entries: Iterable[ModelRecord]) -> set[str]:
     return {safe_name(file.path.partition("/")[0]) for entry in entries for file in entry.files}
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from tightfit.errors import BadInput
 from tightfit.ninfer.budget import KV_DTYPES, PAGE
-from tightfit.ninfer.flags import BUDGET, DOOR, NO_THINKING, SPELLINGS
+from tightfit.ninfer.flags import BUDGET, LISTEN_FLAGS, NO_THINKING, SPELLINGS
 from tightfit.parsers import one_of, whole
 from tightfit.settings import KNOBS
 from tightfit.units import round_up
 
 _SWITCHES = ("--vision", "--embedding-host", "--no-cuda-graph", "--greedy", NO_THINKING)
 _VALUED = (
-    *(*SPELLINGS.values(), *DOOR.values()),
+    *(*SPELLINGS.values(), *LISTEN_FLAGS.values()),
     *("--kv-capacity", "--kv-dtype", "--spec", "--draft-tokens", "--vision-max-tokens", BUDGET),
 )
 # NInfer knows these, and tightfit has no setting for them.
@@ -35,7 +35,7 @@ _MOST_VISION_TOKENS = 32_768
 class Arguments:
     model: str | None
     pinned: Mapping[str, Any]  # by Settings field, with NInfer's defaults where no flag is given
-    door: Mapping[str, str]  # host, port, api_key and alias, as far as they are given
+    listen: Mapping[str, str]  # host, port, api_key and alias, as far as they are given
     other: Mapping[str, str | None]  # flags that NInfer knows and that are no setting of ours
     unknown: tuple[str, ...]  # flags that stop it from starting, without their values
     problems: tuple[str, ...]  # values that it, or tightfit, does not take
@@ -67,10 +67,10 @@ def read_arguments(words: Sequence[str]) -> Arguments:
             strays.append((last, word))
     problems += [f"{x} needs {y}." for x, y in _NEEDS.items() if x in given and y not in given]
     pinned = _pinned(given, problems)
-    door = {name: value for name, flag in DOOR.items() if (value := given.get(flag))}
+    listen = {name: value for name, flag in LISTEN_FLAGS.items() if (value := given.get(flag))}
     other = {k: value for k, value in given.items() if k in (*_OTHER_SWITCHES, *_OTHER_VALUED)}
     mistakes = tuple(unknown), tuple(problems), tuple(strays)
-    return Arguments(model, pinned, door, other, *mistakes, given.get("--kv-capacity"))
+    return Arguments(model, pinned, listen, other, *mistakes, given.get("--kv-capacity"))
 
 
 def _pinned(given: Mapping[str, str | None], problems: list[str]) -> dict[str, Any]:

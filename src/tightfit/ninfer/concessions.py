@@ -12,7 +12,7 @@ from tightfit.settings import Settings, as_flags
 
 
 @dataclass(frozen=True)
-class Step:
+class ConcessionStep:
     code: str  # the steps of one code set the same settings
     values: Mapping[str, Any]
     phrase: str  # which follows "Running"
@@ -21,29 +21,31 @@ class Step:
         return all(getattr(settings, name) == value for name, value in self.values.items())
 
 
-def _kv_type(kind: str) -> Step:
-    return Step("kv-type", {"kv_k": kind, "kv_v": kind}, f"with a {kind} KV cache")
+def _kv_type(kind: str) -> ConcessionStep:
+    return ConcessionStep("kv-type", {"kv_k": kind, "kv_v": kind}, f"with a {kind} KV cache")
 
 
-def _chunk(tokens: int) -> Step:
-    return Step("ubatch", {"ubatch": tokens}, f"with a prefill chunk of {tokens}")
+def _chunk(tokens: int) -> ConcessionStep:
+    return ConcessionStep("ubatch", {"ubatch": tokens}, f"with a prefill chunk of {tokens}")
 
 
-def _vision(tokens: int) -> Step:
+def _vision(tokens: int) -> ConcessionStep:
     phrase = f"with at most {tokens:,} tokens of pictures" if tokens else "without vision"
-    return Step("vision", {"vision": tokens > 0, "vision_tokens": tokens}, phrase)
+    return ConcessionStep("vision", {"vision": tokens > 0, "vision_tokens": tokens}, phrase)
 
 
 # The cheapest first: any number of these is better than one later one. The context comes last.
 LADDER = (
     _kv_type("q8_0"),
-    Step("host-embeddings", {"host_embeddings": True}, "with the token embeddings in RAM"),
+    ConcessionStep(
+        "host-embeddings", {"host_embeddings": True}, "with the token embeddings in RAM"
+    ),
     _chunk(896),
-    Step("cuda-graphs", {"cuda_graphs": False}, "without CUDA graphs"),
+    ConcessionStep("cuda-graphs", {"cuda_graphs": False}, "without CUDA graphs"),
     _chunk(512),
     _vision(1024),
     _chunk(256),
-    Step("drafts", {"spec_type": "none", "draft_tokens": 0}, "without MTP drafts"),
+    ConcessionStep("drafts", {"spec_type": "none", "draft_tokens": 0}, "without MTP drafts"),
     _kv_type("q4_0"),
     _vision(0),
 )
@@ -58,7 +60,7 @@ _MESSAGES = {
 }
 
 
-def candidates(wished: Settings, pinned: Collection[str]) -> list[Settings]:
+def candidates(requested: Settings, pinned: Collection[str]) -> list[Settings]:
     """Every way to take the steps that the pins allow, the cheapest first."""
     options: dict[str, list[tuple[int, Mapping[str, Any]]]] = {}
     for rank, step in enumerate(LADDER):
@@ -66,12 +68,12 @@ def candidates(wished: Settings, pinned: Collection[str]) -> list[Settings]:
             options.setdefault(step.code, [(0, {})]).append((2**rank, step.values))
     ways = sorted(product(*options.values()), key=lambda way: sum(cost for cost, _ in way))
     return [
-        replace(wished, **{name: value for _, values in way for name, value in values.items()})
+        replace(requested, **{name: value for _, values in way for name, value in values.items()})
         for way in ways
     ]
 
 
-def steps_between(better: Settings, worse: Settings) -> list[Step]:
+def steps_between(better: Settings, worse: Settings) -> list[ConcessionStep]:
     """Those that `worse` takes and that go further than `better` does."""
     return [
         step
@@ -81,13 +83,13 @@ def steps_between(better: Settings, worse: Settings) -> list[Step]:
     ]
 
 
-def list_concessions(room: Room, chosen: Settings, wished: Settings) -> Iterator[Concession]:
+def list_concessions(room: Room, chosen: Settings, requested: Settings) -> Iterator[Concession]:
     def need(better: Settings) -> tuple[str, int]:
         budget = room.budget(better)
         return larger_need(budget.vram_shortfall, budget.ram_shortfall)
 
-    for step in steps_between(wished, chosen):
-        change = {name: getattr(wished, name) for name in step.values}
+    for step in steps_between(requested, chosen):
+        change = {name: getattr(requested, name) for name in step.values}
         if step == _kv_type("q4_0"):
             change = dict(_kv_type("q8_0").values)
         better = replace(chosen, **change)
@@ -95,6 +97,6 @@ def list_concessions(room: Room, chosen: Settings, wished: Settings) -> Iterator
         if step == _vision(0):
             message = "The model cannot see images."
         yield Concession(step.code, message, *need(better), as_flags(change))
-    if chosen.context < wished.context:
-        message = f"The context is {chosen.context:,} tokens instead of {wished.context:,}."
-        yield Concession("context", message, *need(replace(chosen, context=wished.context)))
+    if chosen.context < requested.context:
+        message = f"The context is {chosen.context:,} tokens instead of {requested.context:,}."
+        yield Concession("context", message, *need(replace(chosen, context=requested.context)))

@@ -22,7 +22,7 @@ SPELLINGS = {
     "frequency_penalty": "--frequency-penalty",
 }
 NO_THINKING, BUDGET = "--no-thinking", "--default-thinking-budget"
-DOOR = {"host": "--host", "port": "--port", "api_key": "--api-key", "alias": "--model-id"}
+LISTEN_FLAGS = {"host": "--host", "port": "--port", "api_key": "--api-key", "alias": "--model-id"}
 
 
 def server_flags(model: Model, plan: Plan) -> list[Flag]:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tightfit.doctor.arguments import stray, unknown_flag
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.launch import Door, Launch
+from tightfit.doctor.launch import ListenOptions, ParsedCommand
 from tightfit.doctor.outcome import Outcome
-from tightfit.doctor.pasted import as_meant
 from tightfit.doctor.places import resolve, seen_from_outside
+from tightfit.doctor.quoting import as_meant
 from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import flag_only, quotable
 from tightfit.machine.machine import Machine
@@ -34,7 +34,7 @@ _DEFAULTS = read_arguments(()).pinned
 _AUTO_HEADROOM = GiB
 
 
-def ninfer_launch(invocation: Invocation, folder: Path) -> Launch:
+def ninfer_launch(invocation: Invocation, folder: Path) -> ParsedCommand:
     findings: list[Finding] = []
     words = as_meant(invocation.words, FLAGS, findings)
     arguments = read_arguments(words)
@@ -60,23 +60,25 @@ def ninfer_launch(invocation: Invocation, folder: Path) -> Launch:
         else:
             findings.append(Finding("bad-value", "error", quotable(problem)[:300], "Correct it."))
         pins = {name: value for name, value in pins.items() if _FLAGS.get(name) != flag}
-    door = {name: value for name, value in arguments.door.items() if UNKNOWN not in value}
-    port = int(text[:6]) if (text := door.get("port", "")).isdecimal() else 0
+    listen = {name: value for name, value in arguments.listen.items() if UNKNOWN not in value}
+    port = int(text[:6]) if (text := listen.get("port", "")).isdecimal() else 0
     host, number = seen_from_outside(
-        invocation.container, door.get("host"), port if 0 < port < 2**16 else None
+        invocation.container, listen.get("host"), port if 0 < port < 2**16 else None
     )
-    return Launch(
+    return ParsedCommand(
         invocation,
         pins,
         _FLAGS,
         {flag: shown(value or "") for flag, value in arguments.other.items()},
-        Door(host, number, door.get("alias"), door.get("api_key"), "api_key" in arguments.door),
+        ListenOptions(
+            host, number, listen.get("alias"), listen.get("api_key"), "api_key" in arguments.listen
+        ),
         arguments.model and resolve(arguments.model, invocation, folder),
         findings=tuple(findings),
     )
 
 
-def ninfer_outcome(launch: Launch, machine: Machine, model: Model | None) -> Outcome:
+def ninfer_outcome(launch: ParsedCommand, machine: Machine, model: Model | None) -> Outcome:
     settings = replace(Settings(gpu_layers=ALL_LAYERS, checkpoints=0), **_DEFAULTS)
     settings = replace(settings, vision=bool(launch.pins.get("vision_tokens")), **launch.pins)
     card = best_card(machine.gpus)

@@ -7,22 +7,26 @@ from typing import Any
 from tightfit.machine.machine import Machine
 from tightfit.ninfer.budget import TRAINED_CONTEXT, Room
 from tightfit.ninfer.concessions import LADDER, candidates, list_concessions
+from tightfit.ninfer.defaults import requested_settings
 from tightfit.ninfer.model import PUBLISHED, WEIGHTS_ID, NinferModel
 from tightfit.ninfer.platform import NATIVE_WINDOWS, best_card, card_obstacle
-from tightfit.ninfer.wishes import wished_settings
 from tightfit.plan.choice import SHORTEST_CONTEXT
+from tightfit.plan.defaults import pinned_names
 from tightfit.plan.messages import explain_shortfall, overrun_warning
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import ram_capacity, vram_capacities
 from tightfit.plan.search import last_true
-from tightfit.plan.wishes import pinned_names
 from tightfit.settings import Goal, Settings
 
 _CONTEXT_STEP = 1024
 
 
 def make_plan(model: NinferModel, machine: Machine, goal: Goal) -> Plan:
-    wished, pinned, card = wished_settings(model, goal), pinned_names(goal), best_card(machine.gpus)
+    requested, pinned, card = (
+        requested_settings(model, goal),
+        pinned_names(goal),
+        best_card(machine.gpus),
+    )
     machine = replace(machine, gpus=(card,) if card else ())
     # No margin: NInfer allocates everything as it starts, and says at once if that does not fit.
     goal = replace(goal, vram_margin=goal.vram_margin or 0)
@@ -35,20 +39,23 @@ def make_plan(model: NinferModel, machine: Machine, goal: Goal) -> Plan:
         return Plan(machine, settings, budget, notices=notices, family="ninfer", **fields)
 
     if obstacle := card_obstacle(card):
-        return plan_of(wished, problem=obstacle)
-    ways = candidates(wished, pinned)
+        return plan_of(requested, problem=obstacle)
+    ways = candidates(requested, pinned)
     longest = _longest_context(room, ways)
-    if "context" not in pinned and longest < wished.context:
+    if "context" not in pinned and longest < requested.context:
         ways = [replace(way, context=max(longest, SHORTEST_CONTEXT)) for way in ways]
     if (chosen := _first_that_fits(room, ways)) is None:
-        nearest = (*_nearest(room, model, goal, wished), *([{"context": longest}] * bool(longest)))
+        nearest = (
+            *_nearest(room, model, goal, requested),
+            *([{"context": longest}] * bool(longest)),
+        )
         plan = plan_of(ways[-1], longest_context=longest, nearest=nearest)
         if not goal.force:
             return replace(plan, problem=explain_shortfall(plan, goal))
         plan = replace(plan, is_forced=True)
-        concessions = tuple(list_concessions(room, ways[-1], wished))
+        concessions = tuple(list_concessions(room, ways[-1], requested))
         return replace(plan, concessions=concessions, notices=(*overrun_warning(plan), *notices))
-    concessions = tuple(list_concessions(room, chosen, wished))
+    concessions = tuple(list_concessions(room, chosen, requested))
     if not concessions and "context" not in pinned:
         chosen = replace(chosen, context=_longest_context(room, [chosen]))
     return plan_of(chosen, concessions=concessions, longest_context=longest)
@@ -68,14 +75,16 @@ def _longest_context(room: Room, ways: Sequence[Settings]) -> int:
     return (last_true(fits, 1, TRAINED_CONTEXT // _CONTEXT_STEP) or 0) * _CONTEXT_STEP
 
 
-def _nearest(room: Room, model: NinferModel, goal: Goal, wished: Settings) -> list[dict[str, Any]]:
+def _nearest(
+    room: Room, model: NinferModel, goal: Goal, requested: Settings
+) -> list[dict[str, Any]]:
     """For each pin that is enough to change, its new value; else for all of them together."""
 
     def unpinned(names: Sequence[str]) -> dict[str, Any]:
         freer = replace(goal, pinned={k: v for k, v in goal.pinned.items() if k not in names})
-        ways = candidates(wished_settings(model, freer), pinned_names(freer))
-        chosen = _first_that_fits(room, ways) or wished
-        return {k: getattr(chosen, k) for k in names if getattr(chosen, k) != getattr(wished, k)}
+        ways = candidates(requested_settings(model, freer), pinned_names(freer))
+        chosen = _first_that_fits(room, ways) or requested
+        return {k: getattr(chosen, k) for k in names if getattr(chosen, k) != getattr(requested, k)}
 
     groups = [*dict.fromkeys(tuple(step.values) for step in LADDER), ("slots",)]
     groups = [names for names in groups if any(name in goal.pinned for name in names)]

@@ -9,10 +9,10 @@ from tightfit.doctor.rules.starting import broken_continuation, open_to_network
 from tightfit.errors import BadInput
 from tightfit.machine.machine import Machine
 from tightfit.ninfer.budget import reservation_for
+from tightfit.ninfer.defaults import requested_settings
 from tightfit.ninfer.failures import SAVINGS
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.platform import best_card, card_obstacle
-from tightfit.ninfer.wishes import wished_settings
 from tightfit.settings import Goal
 from tightfit.units import MiB, format_size
 
@@ -35,7 +35,7 @@ def refused_value(case: Case) -> Iterator[Finding]:
     if isinstance(case.model, NinferModel):
         for name, value in case.launch.pins.items():
             try:
-                wished_settings(case.model, Goal({name: value}))
+                requested_settings(case.model, Goal({name: value}))
             except BadInput as error:
                 fix = f"Correct {case.written(name)}."
                 yield Finding("bad-value", "error", str(error), fix, harmful=(name,))

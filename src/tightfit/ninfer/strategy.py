@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping
 
-from tightfit.engine.catalogue import Choice, named_driver
+from tightfit.engine.catalogue import ChosenEngine, named_driver
 from tightfit.engine.embedded import EmbeddedDriver
 from tightfit.engine.flags import Flag
 from tightfit.errors import BadInput
@@ -12,7 +12,7 @@ from tightfit.machine.probe import probe
 from tightfit.model.model import Model
 from tightfit.ninfer.driver import NinferDriver, how_to_get_it, not_for_llama_cpp
 from tightfit.ninfer.family import PROGRAM
-from tightfit.ninfer.flags import DOOR, request_default_flags, server_flags
+from tightfit.ninfer.flags import LISTEN_FLAGS, request_default_flags, server_flags
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.planner import make_plan
 from tightfit.ninfer.recovery import recover
@@ -28,18 +28,18 @@ _ASSUMPTION = "No NVIDIA driver reports a card, so this plan assumes an RTX 5080
 
 
 class NinferStrategy:
-    listen_flags: Mapping[str, str] = DOOR
+    listen_flags: Mapping[str, str] = LISTEN_FLAGS
     refused_forms: tuple[str, ...] = ("ini", "llama-swap")
     recover = staticmethod(recover)
 
-    def choose_engine(self, name: str | None) -> Choice:
+    def choose_engine(self, name: str | None) -> ChosenEngine:
         if not (name or shutil.which(PROGRAM)):
             raise how_to_get_it(f"A .ninfer file needs {PROGRAM}, and there is none on your PATH.")
         named = named_driver(name or PROGRAM)
         if isinstance(named, EmbeddedDriver) or not named.path:
             raise not_for_llama_cpp(named.name)
         driver = NinferDriver(named.name, named.path)  # a wrapper may have any name
-        return Choice(driver, driver.describe(), ())
+        return ChosenEngine(driver, driver.describe(), ())
 
     def survey(self, model: Model, goal: Goal, setup: Setup) -> Survey:
         if setup.rpc:

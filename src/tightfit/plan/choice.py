@@ -6,11 +6,11 @@ from dataclasses import replace
 from tightfit.machine.machine import Machine
 from tightfit.plan.budget import budget_for
 from tightfit.plan.caches import CELL_STEP, checkpoint_bytes
-from tightfit.plan.concessions import SACRIFICES, Sacrifice
+from tightfit.plan.concessions import CONCESSION_RULES, ConcessionRule
+from tightfit.plan.defaults import pinned_names, requested_settings
 from tightfit.plan.placement import Placer
 from tightfit.plan.rig import Rig
 from tightfit.plan.search import last_true
-from tightfit.plan.wishes import pinned_names, wished_settings
 from tightfit.settings import Goal, Settings
 from tightfit.units import GiB, MiB
 
@@ -25,17 +25,17 @@ _POOL_FOR_A_SIDE_SLOT = 1 / 8
 
 def set_out(rig: Rig, machine: Machine, goal: Goal) -> tuple[Placer, Settings]:
     """Return a goal's placer, and the settings that it would get with memory to spare."""
-    wished = wished_settings(rig.shape, machine, goal, rig.engine)
+    requested = requested_settings(rig.shape, machine, goal, rig.engine)
     if rig.engine.no_pager:
-        wished = replace(wished, expert_cache=0)
+        requested = replace(requested, expert_cache=0)
     can_page = goal.pager and not rig.engine.no_pager
-    return Placer(rig, frozenset(pinned_names(goal)), can_page), wished
+    return Placer(rig, frozenset(pinned_names(goal)), can_page), requested
 
 
-def most_frugal(placer: Placer, wished: Settings) -> Settings:
-    settings = wished
-    for sacrifice in _open(placer):
-        settings = sacrifice.options(placer.rig.shape, settings, wished)[-1]
+def most_frugal(placer: Placer, requested: Settings) -> Settings:
+    settings = requested
+    for rule in _open(placer):
+        settings = rule.options(placer.rig.shape, settings, requested)[-1]
     return settings
 
 
@@ -51,37 +51,37 @@ def longest_context(placer: Placer, settings: Settings, most: int) -> int:
     return (steps or 0) * CELL_STEP
 
 
-def choose(placer: Placer, wished: Settings) -> Settings | None:
+def choose(placer: Placer, requested: Settings) -> Settings | None:
     """From the most frugal settings, take back all that fits, the dearest first."""
-    settings = most_frugal(placer, wished)
+    settings = most_frugal(placer, requested)
     if not placer.fits(settings):
         if "context" in placer.pinned:
             return None
-        settings = replace(settings, context=longest_context(placer, settings, wished.context))
+        settings = replace(settings, context=longest_context(placer, settings, requested.context))
         if not settings.context:
             return None
-    return take_back(placer, settings, wished)
+    return take_back(placer, settings, requested)
 
 
 def take_back(
-    placer: Placer, settings: Settings, wished: Settings, settled: Sequence[Sacrifice] = ()
+    placer: Placer, settings: Settings, requested: Settings, settled: Sequence[ConcessionRule] = ()
 ) -> Settings:
     # Nothing may push dense weights off the GPU, unless some are off it anyway.
     spilled = placer.dense_spilled(settings)
     allowance = spilled + NEGLIGIBLE if spilled else 0
     # Twice, since winning one back can make room for another: vision on the GPU frees RAM.
-    for sacrifice in 2 * [each for each in _open(placer)[::-1] if each not in settled]:
+    for rule in 2 * [each for each in _open(placer)[::-1] if each not in settled]:
         options = (
             option
-            for option in sacrifice.options(placer.rig.shape, settings, wished)
+            for option in rule.options(placer.rig.shape, settings, requested)
             if placer.fits(option) and placer.dense_spilled(option) <= allowance
         )
         settings = next(options, settings)
     return settings
 
 
-def _open(placer: Placer) -> list[Sacrifice]:
-    return [sacrifice for sacrifice in SACRIFICES if not sacrifice.names & placer.pinned]
+def _open(placer: Placer) -> list[ConcessionRule]:
+    return [rule for rule in CONCESSION_RULES if not rule.names & placer.pinned]
 
 
 def lengthen_context(placer: Placer, settings: Settings) -> Settings:

@@ -6,16 +6,16 @@ from typing import Any
 
 from tightfit.model.shape import Shape
 from tightfit.plan.budget import budget_for
+from tightfit.plan.defaults import cache_type_obstacle
 from tightfit.plan.placement import Placer
 from tightfit.plan.plan import Concession
 from tightfit.plan.vram import with_all_dense_layers
-from tightfit.plan.wishes import cache_type_obstacle
 from tightfit.settings import Settings, as_flags
 from tightfit.units import format_size
 
 
 @dataclass(frozen=True)
-class Sacrifice:
+class ConcessionRule:
     code: str
     steps: tuple[Mapping[str, Any], ...]  # ever more frugal values for the same settings
     describe: Callable[[Settings, Settings], str]  # the better settings, and those planned
@@ -25,23 +25,23 @@ class Sacrifice:
     def names(self) -> set[str]:
         return set(self.steps[0])
 
-    def options(self, shape: Shape, settings: Settings, wished: Settings) -> list[Settings]:
+    def options(self, shape: Shape, settings: Settings, requested: Settings) -> list[Settings]:
         """`settings` with the wished values, and then with each step that the model allows."""
-        steps = [{name: getattr(wished, name) for name in self.names}, *self.steps]
+        steps = [{name: getattr(requested, name) for name in self.names}, *self.steps]
         steps = steps if self.applies(shape) else steps[:1]
         changed = (replace(settings, **step) for step in steps)
         return [option for option in changed if not cache_type_obstacle(shape, option)]
 
 
-DRAFTS = Sacrifice(
+DRAFTS = ConcessionRule(
     "drafts", ({"spec_type": "none", "draft_tokens": 0},), lambda *_: "MTP drafts are off."
 )
-KV_TYPE = Sacrifice(
+KV_TYPE = ConcessionRule(
     "kv-type",
     tuple({"kv_k": kind, "kv_v": kind} for kind in ("q8_0", "q4_0")),
     lambda better, got: f"The KV cache is {got.kv_k} instead of {better.kv_k}.",
 )
-UBATCH = Sacrifice(
+UBATCH = ConcessionRule(
     "ubatch",
     ({"ubatch": 256}, {"ubatch": 128}),
     lambda better, got: (
@@ -49,20 +49,22 @@ UBATCH = Sacrifice(
         + " Some models, such as Gemma, then see a picture in less detail." * got.vision
     ),
 )
-VISION_ON_CPU = Sacrifice(
+VISION_ON_CPU = ConcessionRule(
     "vision-on-cpu", ({"vision_on_gpu": False},), lambda *_: "Images are read on the CPU."
 )
 # The cheapest first. Dense layers on the GPU come after all of these, and the context last.
-SACRIFICES = (
-    Sacrifice("pipeline", ({"pipeline": False},), lambda *_: "The GPUs take turns on a prompt."),
+CONCESSION_RULES = (
+    ConcessionRule(
+        "pipeline", ({"pipeline": False},), lambda *_: "The GPUs take turns on a prompt."
+    ),
     UBATCH,
-    Sacrifice(
+    ConcessionRule(
         "checkpoints",
         ({"checkpoints": 1},),
         lambda *_: "Only one checkpoint is kept, so an edited conversation is read again.",
     ),
     VISION_ON_CPU,
-    Sacrifice(
+    ConcessionRule(
         "draft-on-cpu",
         ({"draft_gpu_layers": 0},),
         lambda *_: "The draft model runs on the CPU.",
@@ -70,30 +72,30 @@ SACRIFICES = (
     ),
     DRAFTS,
     KV_TYPE,
-    Sacrifice("vision", ({"vision": False},), lambda *_: "The model cannot see images."),
+    ConcessionRule("vision", ({"vision": False},), lambda *_: "The model cannot see images."),
 )
 
 
-def list_concessions(placer: Placer, chosen: Settings, wished: Settings) -> Iterator[Concession]:
-    wished = replace(wished, ubatch=max(wished.ubatch, chosen.ubatch))
-    for sacrifice in SACRIFICES:
-        options = sacrifice.options(placer.rig.shape, chosen, wished)
+def list_concessions(placer: Placer, chosen: Settings, requested: Settings) -> Iterator[Concession]:
+    requested = replace(requested, ubatch=max(requested.ubatch, chosen.ubatch))
+    for rule in CONCESSION_RULES:
+        options = rule.options(placer.rig.shape, chosen, requested)
         if position := options.index(chosen):
-            better = options[position - 1 if sacrifice is KV_TYPE else 0]
-            change = {name: getattr(better, name) for name in sacrifice.steps[0]}
-            message = sacrifice.describe(better, chosen)
+            better = options[position - 1 if rule is KV_TYPE else 0]
+            change = {name: getattr(better, name) for name in rule.steps[0]}
+            message = rule.describe(better, chosen)
             tier, needs = _room_for(placer, chosen, change)
-            if needs or sacrifice is not DRAFTS:  # drafts that fit were left out for being slower
-                yield Concession(sacrifice.code, message, tier, needs, as_flags(change))
+            if needs or rule is not DRAFTS:  # drafts that fit were left out for being slower
+                yield Concession(rule.code, message, tier, needs, as_flags(change))
     if spilled := placer.dense_spilled(chosen):
         message = f"{format_size(spilled)} of dense weights are computed on the CPU."
         whole = with_all_dense_layers(placer.rig, chosen, placer.pinned)
         yield Concession(
             "dense-on-cpu", message, "vram", budget_for(placer.rig, whole).vram_shortfall
         )
-    if chosen.context < wished.context:
-        message = f"The context is {chosen.context:,} tokens instead of {wished.context:,}."
-        longer = placer.budget(replace(chosen, context=wished.context))
+    if chosen.context < requested.context:
+        message = f"The context is {chosen.context:,} tokens instead of {requested.context:,}."
+        longer = placer.budget(replace(chosen, context=requested.context))
         yield Concession(
             "context", message, *larger_need(longer.vram_shortfall, longer.ram_shortfall)
         )

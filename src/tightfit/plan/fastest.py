@@ -9,7 +9,7 @@ from tightfit.machine.link import link_bandwidth
 from tightfit.machine.machine import Machine
 from tightfit.plan.budget import budget_for
 from tightfit.plan.choice import NEGLIGIBLE
-from tightfit.plan.concessions import DRAFTS, KV_TYPE, UBATCH, VISION_ON_CPU, Sacrifice
+from tightfit.plan.concessions import DRAFTS, KV_TYPE, UBATCH, VISION_ON_CPU, ConcessionRule
 from tightfit.plan.layout import loaded_layers
 from tightfit.plan.placement import Placer
 from tightfit.plan.speed import Timing
@@ -38,11 +38,14 @@ class Stopwatch:
         return Timing(rig, self.machine, placed, budget_for(rig, placed)).turn_seconds(self.mix)
 
 
-def fastest(watch: Stopwatch, fitting: Settings, wished: Settings) -> Settings:
+def fastest(watch: Stopwatch, fitting: Settings, requested: Settings) -> Settings:
     """Choose the batch, drafts, KV type and projector's place together. Weights take the rest."""
     placer = watch.placer
     is_spilled = placer.dense_spilled(fitting) > 0
-    caches, drafts = _caches(placer, fitting, wished), _values(placer, DRAFTS, fitting, wished)
+    caches, drafts = (
+        _caches(placer, fitting, requested),
+        _values(placer, DRAFTS, fitting, requested),
+    )
 
     def lost_precision(settings: Settings) -> int:
         return caches.index({"kv_k": settings.kv_k, "kv_v": settings.kv_v})
@@ -50,7 +53,7 @@ def fastest(watch: Stopwatch, fitting: Settings, wished: Settings) -> Settings:
     def cost(settings: Settings) -> float:
         return (
             watch.seconds(placer.place(settings))
-            * math.pow(_FOR_EACH_DOUBLING, abs(math.log2(settings.ubatch / wished.ubatch)))
+            * math.pow(_FOR_EACH_DOUBLING, abs(math.log2(settings.ubatch / requested.ubatch)))
             * _FOR_A_COARSER_CACHE ** lost_precision(settings)
             * (_FOR_VISION_ON_CPU if settings.vision and not settings.vision_on_gpu else 1)
         )
@@ -77,35 +80,35 @@ def fastest(watch: Stopwatch, fitting: Settings, wished: Settings) -> Settings:
         for cache, drafting, projector, batch in product(
             caches,
             drafts,
-            _values(placer, VISION_ON_CPU, fitting, wished) if fitting.vision else [{}],
-            _batches(placer, fitting, wished),
+            _values(placer, VISION_ON_CPU, fitting, requested) if fitting.vision else [{}],
+            _batches(placer, fitting, requested),
         )
     )
     return min((each for each in every if is_sound(each) and is_justified(each)), key=cost)
 
 
-def _values(placer: Placer, sacrifice: Sacrifice, fitting: Settings, wished: Settings) -> Values:
+def _values(placer: Placer, rule: ConcessionRule, fitting: Settings, requested: Settings) -> Values:
     """Return what is open of a sacrifice's steps, the best first."""
-    is_open = not sacrifice.names & placer.pinned
-    options = sacrifice.options(placer.rig.shape, fitting, wished) if is_open else [fitting]
-    return [{name: getattr(each, name) for name in sacrifice.names} for each in options]
+    is_open = not rule.names & placer.pinned
+    options = rule.options(placer.rig.shape, fitting, requested) if is_open else [fitting]
+    return [{name: getattr(each, name) for name in rule.names} for each in options]
 
 
-def _caches(placer: Placer, fitting: Settings, wished: Settings) -> Values:
+def _caches(placer: Placer, fitting: Settings, requested: Settings) -> Values:
     """q8_0 is open where weights lack room, and q4_0 only where nothing else would fit."""
-    caches = _values(placer, KV_TYPE, fitting, wished)
+    caches = _values(placer, KV_TYPE, fitting, requested)
     needed = caches.index({"kv_k": fitting.kv_k, "kv_v": fitting.kv_v})
     return caches[: max(needed, placer.displaced(fitting) > 0) + 1]
 
 
-def _batches(placer: Placer, fitting: Settings, wished: Settings) -> Values:
-    usual = _values(placer, UBATCH, fitting, wished)
+def _batches(placer: Placer, fitting: Settings, requested: Settings) -> Values:
+    usual = _values(placer, UBATCH, fitting, requested)
     batches = [each for each in usual if each["ubatch"] >= fitting.ubatch]
     if "ubatch" in placer.pinned:
         return batches
-    longest = min(wished.batch, fitting.context) if "batch" in placer.pinned else fitting.context
+    longest = min(requested.batch, fitting.context) if "batch" in placer.pinned else fitting.context
     larger = (size for size in _LARGER_BATCHES if size <= longest)
-    return [*batches, *({"ubatch": size, "batch": max(size, wished.batch)} for size in larger)]
+    return [*batches, *({"ubatch": size, "batch": max(size, requested.batch)} for size in larger)]
 
 
 def with_gpu_expert_cache(watch: Stopwatch, settings: Settings) -> Settings:

@@ -22,7 +22,7 @@ MOE_PATTERN = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 FFN_PATTERN = r"\.ffn_(up|down|gate)\."
 
 
-class Group(NamedTuple):
+class TensorGroup(NamedTuple):
     """A layer's tensors that always go to the same device."""
 
     role: str  # "moe", "ffn" or "other"
@@ -142,7 +142,7 @@ def by_shares(sizes: Counter[int], settings: Settings) -> Counter[int]:
 
 def placed_groups(
     shape: Shape, settings: Settings, gpus: Sequence[Gpu], devices: list[int]
-) -> Iterator[tuple[int, Group, int]]:
+) -> Iterator[tuple[int, TensorGroup, int]]:
     """Each loaded group with its layer's index and its device. -ot comes before the rest."""
     kept_back = {"moe": settings.cpu_moe_layers, "ffn": settings.cpu_ffn_layers, "other": 0}
     for index, group in _groups(shape, loaded_layers(shape, settings), settings.tensor_overrides):
@@ -155,7 +155,7 @@ def placed_groups(
 @lru_cache(maxsize=16)
 def _groups(
     shape: Shape, layers: tuple[Layer, ...], overrides: tuple[tuple[str, str], ...]
-) -> list[tuple[int, Group]]:
+) -> list[tuple[int, TensorGroup]]:
     parts = {index: layer.tensors for index, layer in enumerate(layers)}
     parts[layer_count(shape) - 1] = shape.output
     groups = []
@@ -168,7 +168,7 @@ def _groups(
             sizes = [tensor.size for tensor in members]
             values = sum(math.prod(tensor.shape) for tensor in members)
             names = tuple(tensor.name for tensor in members)
-            groups.append((index, Group(*key, sum(sizes), max(sizes), values, names)))
+            groups.append((index, TensorGroup(*key, sum(sizes), max(sizes), values, names)))
     return groups
 
 

@@ -35,23 +35,28 @@ def nearest(rig: Rig, machine: Machine, goal: Goal) -> tuple[Change, ...]:
 
 def _changes(rig: Rig, machine: Machine, goal: Goal, offloads: bool) -> Iterator[Change]:
     """For each pin, yield the value that the planner would give it."""
-    placer, wished = set_out(rig, machine, goal)
+    placer, requested = set_out(rig, machine, goal)
 
     def unpinned(names: tuple[str, ...]) -> Change:
-        return _unpinned(rig, machine, goal, wished, names, offloads)
+        return _unpinned(rig, machine, goal, requested, names, offloads)
 
     groups = [names for names in COSTLY_PINS if any(name in goal.pinned for name in names)]
     changes = list(filter(None, map(unpinned, groups)))
     yield from changes
     placer = placer.pinning("op_offload") if offloads else placer
-    if longest := longest_context(placer, most_frugal(placer, wished), wished.context):
+    if longest := longest_context(placer, most_frugal(placer, requested), requested.context):
         yield {"context": longest}
     elif not changes and len(groups) > 1 and (change := unpinned(sum(groups, ()))):
         yield change
 
 
 def _unpinned(
-    rig: Rig, machine: Machine, goal: Goal, wished: Settings, names: tuple[str, ...], offloads: bool
+    rig: Rig,
+    machine: Machine,
+    goal: Goal,
+    requested: Settings,
+    names: tuple[str, ...],
+    offloads: bool,
 ) -> Change:
     rest = {name: value for name, value in goal.pinned.items() if name not in names}
     try:
@@ -65,5 +70,5 @@ def _unpinned(
     return {
         name: getattr(placed, name)
         for name in names
-        if getattr(placed, name) != getattr(wished, name)
+        if getattr(placed, name) != getattr(requested, name)
     }

@@ -52,33 +52,33 @@ def is_within_margins(budget: Budget, machine: Machine, goal: Goal) -> bool:
     )
 
 
-def fitted(placer: Placer, wished: Settings, machine: Machine, goal: Goal) -> Fit | None:
+def fitted(placer: Placer, requested: Settings, machine: Machine, goal: Goal) -> Fit | None:
     """Choose settings that fit. Where the pins may overrun, the placer gets just enough more."""
-    if chosen := choose(placer, wished):
-        return _keeping_offload(placer, chosen, wished, machine, goal) or Fit(placer, chosen)
+    if chosen := choose(placer, requested):
+        return _keeping_offload(placer, chosen, requested, machine, goal) or Fit(placer, chosen)
     costly = {"context", *chain(*COSTLY_PINS)} - (
-        set() if wished.prompt_cache else {"prompt_cache"}
+        set() if requested.prompt_cache else {"prompt_cache"}
     )
     if not (placer.pinned & costly or goal.force):
         return None
-    ways = list(_closest(placer, wished))
+    ways = list(_closest(placer, requested))
     allowed = (way for way in ways if is_within_margins(way[1], machine, goal))
     if not (way := next(allowed, ways[0] if goal.force else None)):
         return None
-    chosen = choose(wider := way[0].widened(way[1]), wished)
+    chosen = choose(wider := way[0].widened(way[1]), requested)
     return Fit(wider, chosen) if chosen else None
 
 
 def _keeping_offload(
-    placer: Placer, chosen: Settings, wished: Settings, machine: Machine, goal: Goal
+    placer: Placer, chosen: Settings, requested: Settings, machine: Machine, goal: Goal
 ) -> Fit | None:
     """Keep the card reading prompts where pins have filled it, as llama.cpp would."""
     if placer.place(chosen).op_offload == chosen.op_offload or not placer.pinned & _FILLING:
         return None
     offloading = placer.pinning("op_offload")
-    if (smaller := choose(offloading, wished)) and smaller.context == chosen.context:
+    if (smaller := choose(offloading, requested)) and smaller.context == chosen.context:
         return Fit(offloading, smaller)
-    for settings in (replace(chosen, ubatch=wished.ubatch), chosen):
+    for settings in (replace(chosen, ubatch=requested.ubatch), chosen):
         wider = offloading.widened(budget := offloading.budget(settings))
         if is_within_margins(budget, machine, goal) and wider.fits(settings):
             return Fit(wider, settings)
@@ -91,10 +91,10 @@ def with_capacities_of(rig: Rig, budget: Budget) -> Budget:
     return replace(budget, ram=replace(budget.ram, capacity=rig.ram), gpus=tuple(gpus))
 
 
-def _closest(placer: Placer, wished: Settings) -> Iterator[tuple[Placer, Budget]]:
+def _closest(placer: Placer, requested: Settings) -> Iterator[tuple[Placer, Budget]]:
     """The first reads prompts as llama.cpp does by default, where such flags were tried."""
-    frugal, offloading = most_frugal(placer, wished), placer.pinning("op_offload")
-    yield offloading, offloading.budget(replace(frugal, ubatch=wished.ubatch))
+    frugal, offloading = most_frugal(placer, requested), placer.pinning("op_offload")
+    yield offloading, offloading.budget(replace(frugal, ubatch=requested.ubatch))
     yield placer, placer.budget(frugal)
     if "context" not in placer.pinned:
         yield placer, placer.budget(replace(frugal, context=min(frugal.context, SHORTEST_CONTEXT)))

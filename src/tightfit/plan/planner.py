@@ -17,6 +17,7 @@ from tightfit.plan.choice import (
     take_back,
 )
 from tightfit.plan.concessions import list_concessions
+from tightfit.plan.defaults import embedding_goal
 from tightfit.plan.devices import with_device_pins
 from tightfit.plan.fastest import TRADED, Stopwatch, fastest, with_gpu_expert_cache
 from tightfit.plan.layout import HOST, draft_device, layer_devices
@@ -32,7 +33,6 @@ from tightfit.plan.plan import Capabilities, Plan
 from tightfit.plan.rig import Rig, as_loaded_by, pinnable, ram_capacity, vram_capacities
 from tightfit.plan.speed import Timing
 from tightfit.plan.turn import MIXES, USUAL_MIX
-from tightfit.plan.wishes import embedding_goal
 from tightfit.settings import Goal, Settings
 
 
@@ -48,16 +48,16 @@ def make_plan(
     capacities = ram_capacity(machine, goal), vram_capacities(machine, goal)
     calibration = calibration or Calibration()
     rig = Rig(shape, machine.gpus, *capacities, engine, calibration, pinnable(machine, goal))
-    placer, wished = set_out(rig, machine, goal)
-    frugal = most_frugal(placer, wished)
-    longest = longest_context(placer, frugal, max(shape.trained_context, wished.context))
-    if not (fit := fitted(placer, wished, machine, goal)):
+    placer, requested = set_out(rig, machine, goal)
+    frugal = most_frugal(placer, requested)
+    longest = longest_context(placer, frugal, max(shape.trained_context, requested.context))
+    if not (fit := fitted(placer, requested, machine, goal)):
         if "context" not in placer.pinned:
             frugal = replace(frugal, context=min(frugal.context, SHORTEST_CONTEXT))
         plan = Plan(machine, placer.place(frugal), placer.budget(frugal), longest_context=longest)
         plan = replace(plan, nearest=nearest(rig, machine, goal))
         return replace(plan, problem=explain_shortfall(plan, goal))
-    plan = _completed(*fit, wished, machine, goal)
+    plan = _completed(*fit, requested, machine, goal)
     plan = replace(plan, budget=with_capacities_of(rig, plan.budget), longest_context=longest)
     if not plan.budget.fits:
         is_forced = not is_within_margins(plan.budget, machine, goal)
@@ -66,14 +66,14 @@ def make_plan(
 
 
 def _completed(
-    placer: Placer, chosen: Settings, wished: Settings, machine: Machine, goal: Goal
+    placer: Placer, chosen: Settings, requested: Settings, machine: Machine, goal: Goal
 ) -> Plan:
     """Make the settings that fit fast, and spend the memory that is left."""
     mix = goal.mix or USUAL_MIX
     watch = Stopwatch(placer, machine, MIXES[mix])
     if not chosen.pooling:
-        chosen = take_back(placer, fastest(watch, chosen, wished), wished, settled=TRADED)
-    concessions = tuple(list_concessions(placer, chosen, wished))
+        chosen = take_back(placer, fastest(watch, chosen, requested), requested, settled=TRADED)
+    concessions = tuple(list_concessions(placer, chosen, requested))
     for_extras = placer.within(placer.budget(chosen), goal.spare) if goal.spare else placer
     if not concessions:
         chosen = lengthen_context(for_extras, chosen)

@@ -22,13 +22,13 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Bars:
+class BarChart:
     title: str
     marks: list[Mark]
 
 
 @dataclass(frozen=True)
-class Lines:
+class LineChart:
     title: str
     series: dict[str, list[Mark]]
     x_ticks: list[tuple[float, str]]
@@ -39,7 +39,7 @@ class Lines:
         return any(mark.stretched for marks in self.series.values() for mark in marks)
 
 
-def by_depth(results: Sequence[Result]) -> Iterator[Lines]:
+def by_depth(results: Sequence[Result]) -> Iterator[LineChart]:
     for figure, name in FIGURES.items():
         timed = [result for result in results if getattr(result, figure)]
         lines = _groups(timed, lambda each: (each.variant, replace(each.workload, n_depth=0)))
@@ -54,7 +54,7 @@ def by_depth(results: Sequence[Result]) -> Iterator[Lines]:
             for line in lines
         }
         depths = _ticks(deepest)
-        yield Lines(
+        yield LineChart(
             f"{name.capitalize()} speed, tokens/s",
             series,
             [(100 * tick / deepest, f"{tick:,.0f}") for tick in depths if tick <= deepest],
@@ -62,18 +62,18 @@ def by_depth(results: Sequence[Result]) -> Iterator[Lines]:
         )
 
 
-def by_setting(results: Sequence[Result]) -> Iterator[Bars]:
+def by_setting(results: Sequence[Result]) -> Iterator[BarChart]:
     for group in _groups(results, lambda result: (result.workload, result.stretched)):
         yield from _bars(group, f" in {group[0].label}", lambda result: result.variant)
 
 
-def by_prompt(results: Sequence[Result]) -> Iterator[Bars]:
+def by_prompt(results: Sequence[Result]) -> Iterator[BarChart]:
     prompted = [result for result in results if result.source in PROMPTS]
     for group in _groups(prompted, lambda result: result.variant):
         yield from _bars(group, f" {group[0].variant}".rstrip(), lambda result: result.source)
 
 
-def by_test(results: Sequence[Result]) -> Iterator[Bars]:
+def by_test(results: Sequence[Result]) -> Iterator[BarChart]:
     """For a run that makes no other chart."""
     return _bars(results, "", lambda result: f"{result.variant} {result.label}", True)
 
@@ -87,12 +87,12 @@ def _groups(results: Sequence[Result], key: Callable[[Result], Hashable]) -> lis
 
 def _bars(
     results: Sequence[Result], subject: str, label: Callable[[Result], str], timed: bool = False
-) -> Iterator[Bars]:
+) -> Iterator[BarChart]:
     for figure, name in FIGURES.items():
         if top := _top(results, figure):
             shown = [each for each in results if getattr(each, figure) or not timed]
             marks = [_mark(result, figure, top, label(result)) for result in shown]
-            yield Bars(f"{name.capitalize()} speed{subject}, tokens/s", marks)
+            yield BarChart(f"{name.capitalize()} speed{subject}, tokens/s", marks)
 
 
 def _figures(result: Result, figure: str) -> tuple[float, float]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from tightfit.doctor.better import LeftOut
 from tightfit.doctor.examine import Verdict
 from tightfit.doctor.finding import Checkup, Finding
+from tightfit.doctor.rewrite import LeftOut
 from tightfit.doctor.scripts.invocation import shown
 from tightfit.plan.plan import RAM
 from tightfit.units import format_size
@@ -67,7 +67,7 @@ def verdict_lines(verdict: Verdict, command: str, log_follows: bool) -> Iterator
     if verdict.findings or not log_follows:
         yield from finding_lines(verdict.findings)
     yield from () if invocation.is_own else ("", "With tightfit:", f"  {command}")
-    yield from (f"  {line}" for line in left_out_lines(verdict.better.left_out, briefly=True))
+    yield from (f"  {line}" for line in left_out_lines(verdict.rewrite.left_out, briefly=True))
 
 
 def left_out_lines(left_out: Sequence[LeftOut], briefly: bool = False) -> Iterator[str]:
@@ -117,7 +117,7 @@ def _verdict_json(verdict: Verdict, command: str) -> dict[str, Any]:
         "reservation": budget and budget.reservation,
         "findings": list(map(_finding_json, verdict.findings)),
         "command": command,
-        "left_out": [asdict(each) for each in verdict.better.left_out],
+        "left_out": [asdict(each) for each in verdict.rewrite.left_out],
     }
 
 

@@ -13,7 +13,7 @@ from tightfit.report.results import comparison_table, conditions, results_table
 
 def html_page(run: Run, comparisons: Sequence[Comparison] = ()) -> str:
     results = run.results
-    sections: dict[str, Sequence[charts.Bars | charts.Lines]] = {
+    sections: dict[str, Sequence[charts.BarChart | charts.LineChart]] = {
         "Speed by depth": list(charts.by_depth(results)),
         "Speed by setting": list(charts.by_setting(results)),
         "Speed by prompt": list(charts.by_prompt(results)),

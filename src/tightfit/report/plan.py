@@ -6,7 +6,7 @@ import click
 
 from tightfit.families import family_of
 from tightfit.plan.plan import RAM, Plan, Tier
-from tightfit.runtime.check import Comparison
+from tightfit.runtime.check import CheckRow
 from tightfit.units import MiB, format_duration, format_size
 
 # A mark of its own for each part keeps the bar readable without colour.
@@ -84,7 +84,7 @@ def _time_to_fill(seconds: float) -> str:
     return f"Reading the whole context takes an estimated {format_duration(max(seconds, 1))}."
 
 
-def check_table(comparisons: Sequence[Comparison]) -> Iterator[str]:
+def check_table(comparisons: Sequence[CheckRow]) -> Iterator[str]:
     yield f"\n{'MiB':<18}{'planned':>10}{'engine':>10}"
     for row in comparisons:
         label, verdict = f"{row.device} {row.part}", "  too low" if row.too_low else ""

@@ -15,7 +15,7 @@ _SLACK = 64 * MiB
 
 
 @dataclass(frozen=True)
-class Comparison:
+class CheckRow:
     device: str
     part: str  # "weights", "caches" (KV and recurrent state) or "compute"
     planned: int
@@ -26,7 +26,7 @@ class Comparison:
         return self.engine > self.planned + _SLACK
 
 
-def check(survey: Survey, plan: Plan) -> list[Comparison]:
+def check(survey: Survey, plan: Plan) -> list[CheckRow]:
     """The engine logs its projection before it loads anything, and is stopped right there."""
     model, gpus = survey.model, plan.machine.gpus
     if not (family := family_of(plan)).logs_buffers:
@@ -55,5 +55,5 @@ def check(survey: Survey, plan: Plan) -> list[Comparison]:
         caches = tier.kv + tier.state + (0 if device == RAM else tier.expert_cache)
         planned = {"weights": weights, "caches": caches, "compute": tier.compute}
         found = sizes.get(device, dict.fromkeys(planned, 0))
-        comparisons += [Comparison(device, part, planned[part], found[part]) for part in planned]
+        comparisons += [CheckRow(device, part, planned[part], found[part]) for part in planned]
     return comparisons

@@ -32,10 +32,10 @@ def plain_command(model: Model, plan: Plan, setup: Setup, here: bool) -> tuple[s
     return family_of(plan).strategy().plain_command(model, plan, setup, here or bool(setup.engine))
 
 
-def door_flags(plan: Plan, values: Mapping[str, Any]) -> list[Flag]:
+def listen_flags(plan: Plan, values: Mapping[str, Any]) -> list[Flag]:
     """For those of `host`, `port`, `api_key` and `alias` that have a value."""
-    door = family_of(plan).strategy().listen_flags
-    return [Flag(flag, str(values[k])) for k, flag in door.items() if values[k] is not None]
+    listen = family_of(plan).strategy().listen_flags
+    return [Flag(flag, str(values[k])) for k, flag in listen.items() if values[k] is not None]
 
 
 def check_form(model: Model, form: str) -> None:

@@ -114,9 +114,9 @@ def _start(
 ) -> None:
     survey, plan = attempt.survey, attempt.plan
     model, settings, family = survey.model, plan.settings, family_of(plan)
-    door, request_log = (alias, engine.port, engine.key), engine.request_log
+    listen, request_log = (alias, engine.port, engine.key), engine.request_log
     files = state_folder, request_log.path if request_log else None
-    command = survey.driver.command(Launch(model, plan, *door, survey.setup.rpc, False, *files))
+    command = survey.driver.command(Launch(model, plan, *listen, survey.setup.rpc, False, *files))
     environment = {**command.environment, **attempt.environment}
     if PINNED in attempt.goal.ceilings:
         environment["GGML_CUDA_NO_PINNED"] = "1"

@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import msgspec
 
+from tightfit.cache_file import CacheFile
 from tightfit.machine.machine import Machine
 from tightfit.model.model import Model
 from tightfit.plan.calibration import Calibration
-from tightfit.stash import Stash
 
 FORMAT = 1
 
@@ -18,12 +18,12 @@ class Measurements:
 
     def __init__(self, model: Model, engine_version: str, machine: Machine) -> None:
         gpus = [(gpu.device, gpu.name) for gpu in machine.gpus]
-        self._stash = Stash("measurements", (*model.identity, engine_version, gpus), FORMAT)
+        self._file = CacheFile("measurements", (*model.identity, engine_version, gpus), FORMAT)
 
     def read(self) -> Calibration:
         with suppress(msgspec.ValidationError):
-            return msgspec.convert(self._stash.read(), Calibration)
+            return msgspec.convert(self._file.read(), Calibration)
         return Calibration()
 
     def write(self, calibration: Calibration) -> None:
-        self._stash.write(asdict(calibration))
+        self._file.write(asdict(calibration))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from tightfit.engine.catalogue import Choice
+from tightfit.engine.catalogue import ChosenEngine
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.flags import Flag
 from tightfit.machine.machine import Machine
@@ -19,7 +19,7 @@ class Strategy(Protocol):
     listen_flags: Mapping[str, str]  # its server's for `host`, `port`, `api_key` and `alias`
     refused_forms: tuple[str, ...]  # of --emit
 
-    def choose_engine(self, name: str | None) -> Choice:
+    def choose_engine(self, name: str | None) -> ChosenEngine:
         """Return the named engine, else the best one here. Another family's is refused."""
 
     def survey(self, model: Model, goal: Goal, setup: Setup) -> Survey: ...

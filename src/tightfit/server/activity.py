@@ -19,7 +19,7 @@ _MOST_KINDS = 200  # of warnings that are given once
 
 
 @dataclass
-class Entry:
+class RequestRecord:
     """One request. Its public fields are those of the status."""
 
     id: int
@@ -59,7 +59,7 @@ class Entry:
         """With one slot, the model's other requests only waited."""
         return self._beside <= ({self.model} if slots == 1 else set())
 
-    def overlap(self, other: "Entry") -> None:
+    def overlap(self, other: "RequestRecord") -> None:
         self._beside.add(other.model)
         other._beside.add(self.model)
 
@@ -117,8 +117,8 @@ def _is_news(message: str, earlier: deque[tuple[float, str]]) -> bool:
 class Activity:
     def __init__(self) -> None:
         self.metrics = Metrics()
-        self.open: dict[int, Entry] = {}
-        self.ended: deque[Entry] = deque(maxlen=_RECENT)
+        self.open: dict[int, RequestRecord] = {}
+        self.ended: deque[RequestRecord] = deque(maxlen=_RECENT)
         self.warnings: deque[tuple[float, str]] = deque(maxlen=10)
         # Another thread prints these, since a terminal can block, as Windows's does on a click.
         self.unprinted: deque[str] = deque(maxlen=1000)
@@ -147,8 +147,8 @@ class Activity:
             self.say(line)
 
     @contextmanager
-    def request(self, route: str, model: str, title: str) -> Iterator[Entry]:
-        entry = Entry(next(self._ids), route, model, title, self.say)
+    def request(self, route: str, model: str, title: str) -> Iterator[RequestRecord]:
+        entry = RequestRecord(next(self._ids), route, model, title, self.say)
         for other in self.open.values():
             entry.overlap(other)
         self.open[entry.id] = entry

@@ -13,7 +13,7 @@ from tightfit.server import resuming
 from tightfit.server.gateway import Gateway, Visit
 from tightfit.server.refusal import Refusal, refusal_for
 from tightfit.server.reply import Reply, exchange
-from tightfit.server.routes import ROUTES, View, Work
+from tightfit.server.routes import ROUTES, QueuedRoute, View
 
 
 def application(gateway: Gateway) -> ASGIApp:
@@ -47,13 +47,13 @@ def _with_cors(router: ASGIApp, pattern: str) -> ASGIApp:
 @dataclass(frozen=True)
 class _Endpoint:
     gateway: Gateway
-    route: View | Work
+    route: View | QueuedRoute
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, route = Request(scope, receive), self.route
         try:
             self.gateway.access.check(request, route.public)
-            if isinstance(route, Work):
+            if isinstance(route, QueuedRoute):
                 return self._report(request, await self._work(route, request, send))
             response = await route.handler(self.gateway, request)
         except ClientDisconnect:
@@ -68,7 +68,7 @@ class _Endpoint:
         if refusal and not (request.method in ("GET", "HEAD") and refusal.status == 503):
             self.gateway.activity.note_failure(request.method, request.scope["path"], refusal)
 
-    async def _work(self, route: Work, request: Request, send: Send) -> Refusal | None:
+    async def _work(self, route: QueuedRoute, request: Request, send: Send) -> Refusal | None:
         gateway, scheduler = self.gateway, self.gateway.scheduler
         if not route.public:  # the chat page has its own way to say that a model is loading
             scheduler.require_open()

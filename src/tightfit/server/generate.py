@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tightfit.conversations.prompt import Prompt, chat_prompt, raw_prompt, rough_length, title_of
 from tightfit.engine.api import Json
-from tightfit.server.activity import Entry
+from tightfit.server.activity import RequestRecord
 from tightfit.server.apis.call import Call
 from tightfit.server.apis.thinking import leaving_room
 from tightfit.server.defaults import with_samplers, with_thinking
@@ -24,7 +24,7 @@ from tightfit.templates.fit import Fitted
 
 
 @replayed
-async def answer(scheduler: Scheduler, call: Call, entry: Entry, reply: Reply) -> None:
+async def answer(scheduler: Scheduler, call: Call, entry: RequestRecord, reply: Reply) -> None:
     """Take a request through its model, its prompt and its slot to the engine."""
     async with scheduler.acquire(call.model) as runner:
         runner.keep_for(call.keep_alive)
@@ -72,7 +72,7 @@ def _check_adapters(asked: object, settings: Settings) -> None:
         )
 
 
-async def _read_prompt(runner: Runner, call: Call, entry: Entry) -> tuple[Fitted, Prompt]:
+async def _read_prompt(runner: Runner, call: Call, entry: RequestRecord) -> tuple[Fitted, Prompt]:
     """Fit the request to the model, and return it with its tokens."""
     engine, settings = runner.engine, runner.settings
     runner.require_route("POST", call.path)

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse, Response
 from tightfit.engine.api import Json
 from tightfit.server.gateway import Gateway
 from tightfit.server.refusal import Refusal
-from tightfit.server.runner import Runner, State
+from tightfit.server.runner import Runner, RunnerState
 
 # Clients look for the context's length under the name that their usual server gives it: vLLM,
 # OpenRouter, Groq or Anthropic.
@@ -18,9 +18,9 @@ _CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_inp
 async def health(gateway: Gateway, request: Request) -> Response:
     gateway.scheduler.require_open()
     for runner in gateway.scheduler.runners:
-        if runner.state is State.RESTARTING:
+        if runner.state is RunnerState.RESTARTING:
             raise Refusal(503, "The engine is being restarted.")
-        if runner.state is State.STALLED:
+        if runner.state is RunnerState.STALLED:
             raise Refusal(503, "The engine makes no progress. It is restarted unless it goes on.")
         if runner.is_damaged:
             raise Refusal(503, "The model's file has changed. It is loaded again once it is whole.")

@@ -95,7 +95,7 @@ async def _load_or_unload(runner: Runner, visit: Visit) -> None:
         runner.keep_for(0)
         while runner.is_loaded and not (runner.users or runner.waiting):
             await asyncio.sleep(TICK_SECONDS)
-    lines = ollama.Lines(visit.fields, visit.path == "/api/chat")
+    lines = ollama.AnswerLines(visit.fields, visit.path == "/api/chat")
     reason = "unload" if seconds == 0 else "load"
     visit.reply.write(lines.line(done=True, done_reason=reason), last=True)
 

@@ -40,7 +40,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Work:
+class QueuedRoute:
     """A route that takes a place in the queue, and may wait for a model."""
 
     method: str
@@ -71,41 +71,41 @@ async def _unknown(gateway: Gateway, request: Request) -> Response:
 
 ROUTES = (
     # OpenAI
-    Work("POST", "/v1/chat/completions /chat/completions", chat, resumable=True),
-    Work("POST", "/v1/responses /responses", partial(generate, ResponsesCall)),
-    Work("POST", "/v1/completions", partial(generate, RawCall)),
-    Work(
+    QueuedRoute("POST", "/v1/chat/completions /chat/completions", chat, resumable=True),
+    QueuedRoute("POST", "/v1/responses /responses", partial(generate, ResponsesCall)),
+    QueuedRoute("POST", "/v1/completions", partial(generate, RawCall)),
+    QueuedRoute(
         "POST",
         "/v1/chat/completions/input_tokens /chat/completions/input_tokens",
         partial(count_tokens, ChatCall),
     ),
-    Work(
+    QueuedRoute(
         "POST",
         "/v1/responses/input_tokens /responses/input_tokens",
         partial(count_tokens, ResponsesCall),
     ),
-    Work("POST", "/v1/audio/transcriptions /audio/transcriptions", transcribe),
-    Work("POST", "/v1/embeddings", partial(embed, EmbeddingCall), brief=True),
+    QueuedRoute("POST", "/v1/audio/transcriptions /audio/transcriptions", transcribe),
+    QueuedRoute("POST", "/v1/embeddings", partial(embed, EmbeddingCall), brief=True),
     View("GET", "/v1/models /models", listing.models),
     View("GET", "/v1/models/{id:path}", listing.one_model),
     # Anthropic
-    Work("POST", "/v1/messages", partial(generate, MessagesCall)),
-    Work("POST", "/v1/messages/count_tokens", partial(count_tokens, MessagesCall)),
+    QueuedRoute("POST", "/v1/messages", partial(generate, MessagesCall)),
+    QueuedRoute("POST", "/v1/messages/count_tokens", partial(count_tokens, MessagesCall)),
     # llama.cpp
-    Work("POST", "/completion /completions /infill", partial(generate, RawCall)),
-    Work("POST", "/tokenize /detokenize /v1/chat/completions/control", forward),
-    Work("POST", "/apply-template", apply_template),
-    Work("POST", "/v1/rerank /v1/reranking /rerank /reranking", rerank, brief=True),
+    QueuedRoute("POST", "/completion /completions /infill", partial(generate, RawCall)),
+    QueuedRoute("POST", "/tokenize /detokenize /v1/chat/completions/control", forward),
+    QueuedRoute("POST", "/apply-template", apply_template),
+    QueuedRoute("POST", "/v1/rerank /v1/reranking /rerank /reranking", rerank, brief=True),
     View("GET", "/v1/stream", resuming.resume),
     View("DELETE", "/v1/stream", resuming.stop),
-    Work("POST", "/v1/streams/lookup", resuming.look_up, brief=True),
+    QueuedRoute("POST", "/v1/streams/lookup", resuming.look_up, brief=True),
     View("GET", "/props", listing.props),
     View("GET", "/health /v1/health", listing.health, public=True),
     # Ollama
-    Work("POST", "/api/chat /api/generate", ollama_routes.generate, OLLAMA),
-    Work("POST", "/api/embed", partial(embed, EmbedCall), OLLAMA, brief=True),
-    Work("POST", "/api/embeddings", partial(embed, OlderEmbedCall), OLLAMA, brief=True),
-    Work("POST", "/api/show", ollama_routes.show, OLLAMA),
+    QueuedRoute("POST", "/api/chat /api/generate", ollama_routes.generate, OLLAMA),
+    QueuedRoute("POST", "/api/embed", partial(embed, EmbedCall), OLLAMA, brief=True),
+    QueuedRoute("POST", "/api/embeddings", partial(embed, OlderEmbedCall), OLLAMA, brief=True),
+    QueuedRoute("POST", "/api/show", ollama_routes.show, OLLAMA),
     View("GET", "/api/tags", ollama_routes.tags, OLLAMA),
     View("GET", "/api/ps", ollama_routes.loaded, OLLAMA),
     View("GET", "/api/version", ollama_routes.api_version, OLLAMA),
@@ -115,6 +115,6 @@ ROUTES = (
     View("DELETE", "/tightfit/conversations/{id}", remove_conversation),
     View("GET", "/metrics", status.as_metrics),
     View("GET", " ".join(PAGE_FILES), _live_page, public=True),
-    Work("GET", "/ /{file:page_file}", chat_page, public=True),
+    QueuedRoute("GET", "/ /{file:page_file}", chat_page, public=True),
     View(None, "/{rest:path}", _unknown),
 )

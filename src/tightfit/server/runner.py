@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from tightfit.conversations.keeper import Keeper
-from tightfit.conversations.transfer import Transfer
+from tightfit.conversations.slot_cache import SlotCache
+from tightfit.conversations.transfer import StateTransfer
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineClient, EngineRefusal
 from tightfit.engine.failures import EngineFailure
@@ -16,7 +16,7 @@ from tightfit.errors import EngineError, TightfitError
 from tightfit.runtime.launch import Running
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.survey import Survey
-from tightfit.server.activity import Activity, Entry
+from tightfit.server.activity import Activity, RequestRecord
 from tightfit.server.chat_page import ChatPage
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.refusal import Refusal
@@ -33,7 +33,7 @@ _SHAPE_THE_RULES = ("chat_template", "chat_template_tool_use", "modalities", "bu
 Ticket = asyncio.Future[Refusal | None]
 
 
-class State(StrEnum):
+class RunnerState(StrEnum):
     UNLOADED = auto()
     LOADING = auto()
     RELOADING = auto()
@@ -45,7 +45,7 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Offer:
+class OfferedModel:
     """A model that the server is to offer."""
 
     loader: Loader
@@ -69,12 +69,14 @@ class Runner:
     engine: EngineClient  # these two are those of the latest engine
     slots: SlotPool
 
-    def __init__(self, offer: Offer, activity: Activity, chat_page: ChatPage, alone: bool) -> None:
+    def __init__(
+        self, offer: OfferedModel, activity: Activity, chat_page: ChatPage, alone: bool
+    ) -> None:
         self.offer, self.loader = offer, offer.loader
         self.name, self.role = offer.loader.name, offer.loader.role
         self.aliases = {each.lower() for each in offer.aliases}
         self._activity, self.prefix = activity, "" if alone else f"{self.name}: "
-        self.state = State.UNLOADED
+        self.state = RunnerState.UNLOADED
         self.running: Running | None = None  # the latest engine, even if it has ended
         self.problem: str | None = None  # why the last engine ended, or the next did not start
         self.loads = self.restarts = 0
@@ -107,11 +109,11 @@ class Runner:
 
     @property
     def is_up(self) -> bool:
-        return self.state in (State.READY, State.DRAINING, State.STALLED)
+        return self.state in (RunnerState.READY, RunnerState.DRAINING, RunnerState.STALLED)
 
     @property
     def is_ready(self) -> bool:
-        return self.state is State.READY
+        return self.state is RunnerState.READY
 
     @property
     def is_damaged(self) -> bool:
@@ -123,7 +125,7 @@ class Runner:
 
     @property
     def is_wanted(self) -> bool:
-        return bool(self.waiting) or self.state in (State.LOADING, State.RESTARTING)
+        return bool(self.waiting) or self.state in (RunnerState.LOADING, RunnerState.RESTARTING)
 
     @property
     def why_nothing_is_saved(self) -> str | None:
@@ -132,7 +134,7 @@ class Runner:
         if not self.engine.has("/slots"):
             name = self.running.engine.api.name
             return f"{name} cannot write its state to a file, so conversations are not saved."
-        return self.slots.keeper.saver.given_up if self.slots.keeper else None
+        return self.slots.slot_cache.saver.given_up if self.slots.slot_cache else None
 
     @property
     def parses_tool_calls(self) -> bool:
@@ -159,10 +161,10 @@ class Runner:
 
     def drain(self, wanted_gone: bool) -> None:
         """A draining model takes no new requests, and is unloaded after its last."""
-        if self.state in (State.READY, State.DRAINING):
-            self.state = State.DRAINING if wanted_gone else State.READY
+        if self.state in (RunnerState.READY, RunnerState.DRAINING):
+            self.state = RunnerState.DRAINING if wanted_gone else RunnerState.READY
 
-    def note_speed(self, entry: Entry) -> None:
+    def note_speed(self, entry: RequestRecord) -> None:
         alone = entry.ran_alone(self.settings.slots)
         if entry.timings and (warning := self.cliff.note(entry.timings, alone)):
             self.warn(warning)
@@ -191,8 +193,8 @@ class Runner:
 
     async def load(self, found: Survey) -> None:
         is_first = self.running is None
-        if self.state is State.UNLOADED:
-            self.state = State.LOADING if is_first else State.RELOADING
+        if self.state is RunnerState.UNLOADED:
+            self.state = RunnerState.LOADING if is_first else RunnerState.RELOADING
         running = await asyncio.to_thread(self.loader.start, found, self._is_stopped)
         try:
             await self._connect(running)
@@ -204,11 +206,14 @@ class Runner:
             self._say("The engine is ready again." if self.problem else "Loaded the model again.")
         elif reason := self.why_nothing_is_saved:
             self._say(reason)
-        self.state, self.problem, self.last_used = State.READY, None, time.monotonic()
+        self.state, self.problem, self.last_used = RunnerState.READY, None, time.monotonic()
         self._admit()
 
     async def load_failed(self, problem: str, keeps_trying: bool) -> None:
-        self.state, self.problem = State.RESTARTING if keeps_trying else State.UNLOADED, problem
+        self.state, self.problem = (
+            RunnerState.RESTARTING if keeps_trying else RunnerState.UNLOADED,
+            problem,
+        )
         if self.is_loaded:
             await self.engine.close()
         if keeps_trying:
@@ -224,20 +229,20 @@ class Runner:
         process, started = self.engine.process, time.monotonic()
         while process.alive:
             if not self.users and (reason := self._reason_to_go()):
-                self.state, self.idle_seconds = State.UNLOADED, self.offer.idle_seconds
+                self.state, self.idle_seconds = RunnerState.UNLOADED, self.offer.idle_seconds
                 await self._chat_page.keep(self.engine)
                 await self._unload()
                 self._say(f"Unloaded {reason}. The next request loads it again.")
                 return
             if self.engine.watchdog.is_stalled:
-                self.state = State.STALLED
-            elif self.state is State.STALLED:
-                self.state = State.READY
+                self.state = RunnerState.STALLED
+            elif self.state is RunnerState.STALLED:
+                self.state = RunnerState.READY
             if self.is_damaged:
                 await self._restart_once_whole()
             self._admit()
             await asyncio.sleep(TICK_SECONDS)
-        self.state, self.restarts = State.RESTARTING, self.restarts + 1
+        self.state, self.restarts = RunnerState.RESTARTING, self.restarts + 1
         self.problem = problem = str(await asyncio.to_thread(process.failure))
         await self._unload()
         if time.monotonic() - started > _STABLE_SECONDS:
@@ -245,7 +250,7 @@ class Runner:
         await self._back_off(problem)
 
     async def stop(self) -> None:
-        self.state = State.STOPPED
+        self.state = RunnerState.STOPPED
         if self.running:
             await self._unload()
 
@@ -255,16 +260,22 @@ class Runner:
         # A model that is loaded again, as happens when several take turns, is not probed again.
         is_known = bool(props) and all(props.get(n) == self.props.get(n) for n in _SHAPE_THE_RULES)
         rules = self.rules if is_known or self.role != "chat" else await _rules_of(engine, props)
-        keeper = None
+        slot_cache = None
         if (store := self.loader.store) and engine.has("/slots"):
             transfer = await asyncio.to_thread(
-                lambda: Transfer(engine, store, running.model, self.name, settings, running.origin)
+                lambda: StateTransfer(
+                    engine, store, running.model, self.name, settings, running.origin
+                )
             )
-            keeper = Keeper(transfer, self.warn)
+            slot_cache = SlotCache(transfer, self.warn)
         if self.loader.is_stale:  # so neither the plan nor the fingerprint may be the engine's
             raise EngineError(f"{running.model.path} changed while it was loaded. Try again.")
         self.running, self.listing, self.props, self.rules = running, listing, props, rules
-        self.engine, self.slots, self._unloading = engine, SlotPool(engine, settings, keeper), None
+        self.engine, self.slots, self._unloading = (
+            engine,
+            SlotPool(engine, settings, slot_cache),
+            None,
+        )
 
     async def _restart_once_whole(self) -> None:
         """Until then a copy may be under way, and requests get the error of the failing read."""
@@ -304,10 +315,10 @@ class Runner:
                 ticket.set_result(refusal)
 
     def _is_stopped(self) -> bool:
-        return self.state is State.STOPPED
+        return self.state is RunnerState.STOPPED
 
     def _reason_to_go(self) -> str | None:
-        if self.state is State.DRAINING:
+        if self.state is RunnerState.DRAINING:
             return "to make room for another model"
         idle = 0 if self.waiting else time.monotonic() - self.last_used
         if self.idle_seconds is None or idle <= self.idle_seconds:

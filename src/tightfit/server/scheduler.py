@@ -13,7 +13,7 @@ from tightfit.model.model import Role
 from tightfit.runtime.sharing import NOTHING, SharedMemory, size_of, to_evict
 from tightfit.runtime.survey import Survey
 from tightfit.server.refusal import Refusal, describe_bug
-from tightfit.server.runner import TICK_SECONDS, Runner, State
+from tightfit.server.runner import TICK_SECONDS, Runner, RunnerState
 from tightfit.settings import Memory
 
 _MOST_ENGINES = 3  # that one request may see end before it reaches one
@@ -38,7 +38,7 @@ class Scheduler:
         self.runners, self._memory = sorted(runners, key=lambda each: each.role != "chat"), memory
         self._tasks = [starting] if (starting := asyncio.current_task()) else []
         for runner in [each for each in reversed(self.runners) if self._is_resident(each)]:
-            runner.state = State.LOADING
+            runner.state = RunnerState.LOADING
             try:
                 await self._load(runner)
             except TightfitError as error:
@@ -141,7 +141,7 @@ class Scheduler:
                 for other in self.runners:
                     other.drain(False)
             if not found:
-                runner.state = State.UNLOADED
+                runner.state = RunnerState.UNLOADED
                 return None
             async with self._loading:
                 return await runner.load(found)

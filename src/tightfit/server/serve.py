@@ -13,7 +13,7 @@ from tightfit.server.access import is_loopback
 from tightfit.server.app import application
 from tightfit.server.gateway import Gateway
 from tightfit.server.listen import Submit, address_of, open_port, serving
-from tightfit.server.runner import Offer, Runner
+from tightfit.server.runner import OfferedModel, Runner
 
 _POLL_SECONDS = 0.05  # on Windows, Ctrl-C interrupts a sleep but no wait
 
@@ -25,7 +25,7 @@ class Server:
     _submit: Submit
     _say: Callable[[str], None]
 
-    def start(self, offers: list[Offer], memory: SharedMemory) -> None:
+    def start(self, offers: list[OfferedModel], memory: SharedMemory) -> None:
         activity, page = self.gateway.activity, self.gateway.chat_page
         runners = [Runner(each, activity, page, alone=len(offers) == 1) for each in offers]
         self._wait_for(self._submit(self.gateway.scheduler.start(runners, memory)))

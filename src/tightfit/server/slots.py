@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from tightfit.conversations.earlier_tools import may_lack_tools, with_tools_of
-from tightfit.conversations.keeper import Keeper, Prepared
 from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt
 from tightfit.conversations.reading import Reading
+from tightfit.conversations.slot_cache import Prepared, SlotCache
 from tightfit.conversations.slots import Claim, Slot, Slots, Unsaved
 from tightfit.engine.api import Json
 from tightfit.engine.client import EngineClient, EngineLost, EngineRefusal
-from tightfit.server.activity import Entry
+from tightfit.server.activity import RequestRecord
 from tightfit.server.apis.call import Call, output_limit
 from tightfit.server.refusal import Refusal
 from tightfit.settings import Settings
@@ -34,14 +34,20 @@ _RECENT_SECONDS = 300
 class SlotPool:
     """The slots of one engine. Without a keeper, nothing is saved."""
 
-    def __init__(self, engine: EngineClient, settings: Settings, keeper: Keeper | None) -> None:
-        self._engine, self._settings, self.keeper = engine, settings, keeper
+    def __init__(
+        self, engine: EngineClient, settings: Settings, slot_cache: SlotCache | None
+    ) -> None:
+        self._engine, self._settings, self.slot_cache = engine, settings, slot_cache
         self._news = engine.process.log.slots
-        self._slots = Slots(settings.slots, has_side_slot=bool(keeper) and settings.side_slot)
-        self._idle_saves = keeper and asyncio.create_task(keeper.saver.save_idle_slots(self._slots))
+        self._slots = Slots(settings.slots, has_side_slot=bool(slot_cache) and settings.side_slot)
+        self._idle_saves = slot_cache and asyncio.create_task(
+            slot_cache.saver.save_idle_slots(self._slots)
+        )
 
     @asynccontextmanager
-    async def use(self, call: Call, prompt: Prompt, entry: Entry) -> AsyncIterator[Generate]:
+    async def use(
+        self, call: Call, prompt: Prompt, entry: RequestRecord
+    ) -> AsyncIterator[Generate]:
         """Yield the function that sends the request to its slot."""
         length = entry.prompt_tokens or 0
         if self._settings.side_slot and call.answers > 1:  # the engine would use the side slot
@@ -55,12 +61,15 @@ class SlotPool:
         async with self._slots.take(self._claim(call, prompt)) as (slot,):
             entry.state = "restoring"
             slot, prepared = await self._prepare(slot, call, prompt)
-            saver, entry.restored = self.keeper.saver if self.keeper else None, prepared.restored
+            saver, entry.restored = (
+                self.slot_cache.saver if self.slot_cache else None,
+                prepared.restored,
+            )
             reading = Reading(self._engine, slot, prompt, saver, prepared.stops)
             async with self._noting_what_is_left(slot, call, prompt, entry, reading):
                 yield lambda request: reading.generate(call.path, request, length)
-            if self.keeper and call.timings:
-                self.keeper.note_answer(prepared, call.timings)
+            if self.slot_cache and call.timings:
+                self.slot_cache.note_answer(prepared, call.timings)
 
     async def earlier_tools(self, prompt: Prompt) -> tuple[Json, Prompt]:
         """Return the fields that give a chat its last turn's tools, and the prompt with those."""
@@ -68,8 +77,8 @@ class SlotPool:
         if not may_lack_tools(prompt) or any(s.is_continued_by(prompt.tokens) for s in slots):
             return {}, prompt
         earlier = next((slot.held for slot in slots if slot.belongs_to(prompt)), None)
-        if self.keeper and not (earlier and earlier.tools):
-            earlier = await self.keeper.earlier_with_tools(prompt)
+        if self.slot_cache and not (earlier and earlier.tools):
+            earlier = await self.slot_cache.earlier_with_tools(prompt)
         if not (earlier and earlier.tools):
             return {}, prompt
         return await with_tools_of(earlier, self._engine, prompt, self._settings.context)
@@ -77,16 +86,16 @@ class SlotPool:
     @asynccontextmanager
     async def use_all(self) -> AsyncIterator[None]:
         async with self._slots.take(Claim(every=True)):
-            if self.keeper:
+            if self.slot_cache:
                 for slot in self._slots.with_side:
-                    await self.keeper.saver.save(slot, even_passing=True)
+                    await self.slot_cache.saver.save(slot, even_passing=True)
             for slot in self._slots.with_side:
                 slot.held, slot.is_empty = None, False
             yield
 
     async def close(self, saving: bool) -> bool:
         """Finish the open saves, and with `saving` make the rest. False if the engine ended."""
-        if not (self.keeper and self._idle_saves):
+        if not (self.slot_cache and self._idle_saves):
             return True
         try:
             async with self.use_all() if saving else nullcontext():
@@ -95,7 +104,7 @@ class SlotPool:
             return False
         finally:
             self._idle_saves.cancel()
-            await self.keeper.saver.finish_filing()
+            await self.slot_cache.saver.finish_filing()
 
     def _claim(self, call: Call, prompt: Prompt) -> Claim:
         wanted = call.request.get("id_slot")
@@ -119,7 +128,7 @@ class SlotPool:
 
     async def _prepare(self, slot: Slot, call: Call, prompt: Prompt) -> tuple[Slot, Prepared]:
         """Return the slot that the request is to run in, which may be the side slot."""
-        if not self.keeper:
+        if not self.slot_cache:
             return slot, Prepared()
         self._note_purges()
         context, side = self._settings.context, self._slots.side
@@ -127,14 +136,14 @@ class SlotPool:
         answer = min(_USUAL_ANSWER, context // 8, context if limit is None else limit)
         need, room = len(prompt.tokens or ()) + answer + _DRAFT_ROOM, context
         if side and is_side_request(prompt, slot) and slot.length + need <= context:
-            await self.keeper.saver.save_before_waiting(slot)
+            await self.slot_cache.saver.save_before_waiting(slot)
             slot, room = side, context - slot.length
         elif side:  # its cells would lie among those of the main slot, and slow that down
             await self._vacate(side, even_passing=side.belongs_to(prompt))
         elif self._settings.kv_unified:
             room = await self._make_room(slot, need, self._share(call, prompt))
         slot.is_empty = False
-        return slot, await self.keeper.prepare(slot, prompt, room)
+        return slot, await self.slot_cache.prepare(slot, prompt, room)
 
     async def _make_room(self, slot: Slot, need: int, share: float) -> int:
         """Empty idle slots of a shared context, oldest first. Return the tokens that are free."""
@@ -149,9 +158,9 @@ class SlotPool:
         return room - sum(each.length for each in others)
 
     async def _vacate(self, slot: Slot, even_passing: bool = False) -> None:
-        assert self.keeper
+        assert self.slot_cache
         if not slot.is_empty:
-            await self.keeper.saver.save(slot, even_passing=even_passing)
+            await self.slot_cache.saver.save(slot, even_passing=even_passing)
             slot.held = None
             await self._engine.erase_slot(slot.id)
             slot.is_empty = True
@@ -163,7 +172,7 @@ class SlotPool:
 
     @asynccontextmanager
     async def _noting_what_is_left(
-        self, slot: Slot, call: Call, prompt: Prompt, entry: Entry, reading: Reading
+        self, slot: Slot, call: Call, prompt: Prompt, entry: RequestRecord, reading: Reading
     ) -> AsyncIterator[None]:
         unsaved_since = time.monotonic()
         if isinstance(slot.held, Unsaved) and slot.belongs_to(prompt):
@@ -185,11 +194,11 @@ class SlotPool:
                 left = _unsaved(prompt, call.timings, slot.answered - unsaved_since)
                 slot.held = replace(
                     left,
-                    checkpoints=self.keeper.checkpoints_in(slot) if self.keeper else None,
+                    checkpoints=self.slot_cache.checkpoints_in(slot) if self.slot_cache else None,
                     passing=slot is self._slots.side and is_passing(prompt, left.length),
                 )
 
-    async def _follow_progress(self, slot: Slot, entry: Entry, reading: Reading) -> None:
+    async def _follow_progress(self, slot: Slot, entry: RequestRecord, reading: Reading) -> None:
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             entry.note_position(self._news[slot.id].position, reading.reused)

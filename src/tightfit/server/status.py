@@ -12,7 +12,7 @@ from tightfit.engine.api import Json
 from tightfit.plan.export import plan_json
 from tightfit.server import metrics
 from tightfit.server.gateway import Gateway
-from tightfit.server.runner import Runner, State
+from tightfit.server.runner import Runner, RunnerState
 
 _CONVERSATIONS_SHOWN = 50
 
@@ -35,7 +35,7 @@ async def _status(gateway: Gateway) -> Json:
     if saved:
         saved["stopped"] = runner and runner.why_nothing_is_saved
     return {
-        "state": runner.state if runner else State.LOADING,
+        "state": runner.state if runner else RunnerState.LOADING,
         "problem": runner and runner.problem,
         "restarts": sum(each.restarts for each in scheduler.runners),
         "waiting": sum(entry.state == "waiting" for entry in open_requests),

@@ -23,7 +23,7 @@ from tightfit.server.defaults import with_samplers, with_thinking
 from tightfit.server.gateway import Gateway
 from tightfit.server.record import ServedModel, flags_of, running_servers
 from tightfit.server.refusal import Refusal
-from tightfit.server.runner import Offer
+from tightfit.server.runner import OfferedModel
 from tightfit.server.serve import listening
 from tightfit.settings import KNOBS, Settings
 
@@ -91,7 +91,7 @@ def own_server(loader: Loader, needs_images: bool, say: Say) -> Iterator[Connect
         raise no_vision(loader.name)
     gateway = Gateway(Access((key,)), loader.store, activity=_OwnActivity(say))
     with listening("127.0.0.1", 0, gateway, say) as server:
-        server.start([Offer(loader)], memory)
+        server.start([OfferedModel(loader)], memory)
         settings = gateway.scheduler.current.settings
         yield Connection(server.address, key, loader.name, True, settings.context, settings.vision)
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import msgspec
 
-from tightfit.stash import Stash
+from tightfit.cache_file import CacheFile
 from tightfit.tune.trial import TrialOutcome
 from tightfit.tune.trial_size import TrialSize
 
@@ -17,12 +17,12 @@ _KEPT_SECONDS = 24 * 3600  # after which the machine is too likely to be in anot
 
 class Journal:
     def __init__(self, subject: object) -> None:
-        self._stash = Stash("tuning", subject, FORMAT)
+        self._file = CacheFile("tuning", subject, FORMAT)
         self._given: Counter[str] = Counter()
         self.trial_size: TrialSize | None = None
         self._outcomes: dict[str, list[TrialOutcome]] = {}
         with suppress(KeyError, TypeError, ValueError):
-            stored = self._stash.read()
+            stored = self._file.read()
             if time.time() - stored["time"] < _KEPT_SECONDS:
                 outcomes = msgspec.convert(stored["outcomes"], dict[str, list[TrialOutcome]])
                 self.trial_size, self._outcomes = (
@@ -45,10 +45,10 @@ class Journal:
         self._outcomes.setdefault(key, []).append(outcome)
         self._given[key] += 1
         outcomes = {key: list(map(asdict, each)) for key, each in self._outcomes.items()}
-        self._stash.write(
+        self._file.write(
             {"time": time.time(), "pace": asdict(self.trial_size), "outcomes": outcomes}
         )
 
     def clear(self) -> None:
-        self._stash.remove()
+        self._file.remove()
         self.trial_size, self._outcomes = None, {}

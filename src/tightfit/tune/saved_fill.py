@@ -9,6 +9,7 @@ import httpx2
 import msgspec
 
 from tightfit import file_ops
+from tightfit.cache_file import CacheFile
 from tightfit.conversations.costs import state_size
 from tightfit.conversations.origin import model_fingerprint
 from tightfit.conversations.state_file import checksum
@@ -16,7 +17,6 @@ from tightfit.home import home
 from tightfit.measure import corpus
 from tightfit.model.shape import shape_of
 from tightfit.runtime.launch import Running
-from tightfit.stash import Stash
 from tightfit.tune.trial import Point
 
 FORMAT = 1
@@ -35,12 +35,12 @@ class SavedFill:
         context = running.plan.settings.context
         model = model_fingerprint(running.model, running.engine.files.digest)
         subject = model, running.origin, context, corpus.NAME
-        self._subject, self._stash = repr(subject), _stash()
+        self._subject, self._file = repr(subject), _file()
 
     def restore(self, shallow_tps: float) -> list[Point]:
         """The prompt speeds that led there, as these settings would have had them; or none."""
         with suppress(OSError, KeyError, TypeError, ValueError):
-            stored = self._stash.read()
+            stored = self._file.read()
             if stored["subject"] == self._subject and stored["checksum"] == checksum(self._path):
                 shares = msgspec.convert(stored["curve"], list[Point])
                 curve = [Point(each.depth, each.prefill_tps * shallow_tps) for each in shares]
@@ -56,11 +56,11 @@ class SavedFill:
             if room > 2 * state_size(shape, settings, curve[-1].depth) and self._ask("save"):
                 digest = checksum(self._path)
                 points = [asdict(Point(p.depth, p.prefill_tps / shallow_tps)) for p in curve]
-                self._stash.write({"subject": self._subject, "checksum": digest, "curve": points})
+                self._file.write({"subject": self._subject, "checksum": digest, "curve": points})
 
     @staticmethod
     def forget() -> None:
-        _stash().remove()
+        _file().remove()
         file_ops.discard(state_folder() / _NAME)
 
     def _ask(self, action: str) -> bool:
@@ -70,5 +70,5 @@ class SavedFill:
             raise self._running.engine.failure() from error
 
 
-def _stash() -> Stash:
-    return Stash(state_folder().name, _NAME, FORMAT)
+def _file() -> CacheFile:
+    return CacheFile(state_folder().name, _NAME, FORMAT)

@@ -9,8 +9,8 @@ from functools import partial
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import EngineError, TightfitError
 from tightfit.families import family_of
+from tightfit.measure.connect import engine_target
 from tightfit.measure.runner import WorkloadRunner
-from tightfit.measure.targets import engine_target
 from tightfit.measure.waiting import watched
 from tightfit.plan.turn import MIXES
 from tightfit.runtime import facts

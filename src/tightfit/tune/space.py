@@ -6,8 +6,8 @@ from typing import Any
 from tightfit.families import family_of
 from tightfit.machine.cgroup import read_limits
 from tightfit.machine.cores import usable_cores
+from tightfit.plan.defaults import pinned_names
 from tightfit.plan.plan import Plan
-from tightfit.plan.wishes import pinned_names
 from tightfit.runtime.profiles.candidates import (
     GPU_CACHE,
     MARGIN,

@@ -13,11 +13,11 @@ from statistics import median
 from tightfit.engine.install.cuda import may_compile
 from tightfit.errors import TightfitError
 from tightfit.families import family_of
+from tightfit.measure.connect import engine_target
 from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.scratch import Scratch, scratch_in
 from tightfit.measure.stretch import CannotStretch
 from tightfit.measure.stretcher import Stretcher
-from tightfit.measure.targets import engine_target
 from tightfit.measure.usage import Usage, vram_in_use
 from tightfit.measure.waiting import Overdue, watched
 from tightfit.runtime.launch import Running, launch

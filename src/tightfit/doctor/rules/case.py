@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tightfit.doctor.launch import Launch
+from tightfit.doctor.launch import ParsedCommand
 from tightfit.doctor.outcome import Outcome
 from tightfit.machine.machine import Machine
 from tightfit.model.model import Model
@@ -11,7 +11,7 @@ from tightfit.settings import Settings
 
 @dataclass(frozen=True)
 class Case:
-    launch: Launch
+    launch: ParsedCommand
     machine: Machine
     model: Model | None
     outcome: Outcome

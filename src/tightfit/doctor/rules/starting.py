@@ -7,7 +7,7 @@ from tightfit.doctor.places import is_private
 from tightfit.doctor.rules.case import Case
 from tightfit.model.model import SHARD_NAME
 from tightfit.plan.caches import block_values
-from tightfit.plan.wishes import cache_type_obstacle
+from tightfit.plan.defaults import cache_type_obstacle
 
 _MOST_BREAKS = 10
 
@@ -26,14 +26,14 @@ def broken_continuation(case: Case) -> Iterator[Finding]:
 
 
 def open_to_network(case: Case) -> Iterator[Finding]:
-    door = case.launch.door
-    if door.host and not door.locked and not all(map(is_private, door.host.split(","))):
+    listen = case.launch.listen
+    if listen.host and not listen.locked and not all(map(is_private, listen.host.split(","))):
         in_container = case.launch.invocation.container
         closing = "Publish it like -p 127.0.0.1:8080:8080" if in_container else "Leave out --host"
         yield Finding(
             "open-to-network",
             "warning",
-            f"It listens on {door.host} without a key, so anyone on the network can use it.",
+            f"It listens on {listen.host} without a key, so anyone on the network can use it.",
             f"{closing}, or give --api-key.",
             harmful=("--host",),
         )

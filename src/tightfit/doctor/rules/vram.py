@@ -76,8 +76,8 @@ def vram_unused(case: Case) -> Iterator[Finding]:
     rig, budget = case.outcome.rig, case.outcome.budget
     if not (rig and budget and rig.gpus and case.launch.pins.keys() & set(PLACEMENT)):
         return
-    better = _refilled(case, rig)
-    gain = _in_ram(rig, case.settings) - _in_ram(rig, better)
+    rewrite = _refilled(case, rig)
+    gain = _in_ram(rig, case.settings) - _in_ram(rig, rewrite)
     if gain >= _WORTH_MOVING and not budget.vram_shortfall:
         used, free = (sum(getattr(tier, part) for tier in budget.gpus) for part in ("used", "free"))
         yield Finding(

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from tightfit.doctor.known_flags import SPELLINGS, VARIABLES, is_off
 from tightfit.doctor.scripts.invocation import Invocation
+from tightfit.engine.known_flags import SPELLINGS, VARIABLES, is_off
 from tightfit.errors import BadInput
 
 _EVERY_MODEL = "*"

@@ -38,6 +38,6 @@ def install(build: Build, progress: Progress = SILENT) -> store.Installed:
         else:
             folder = store.new_folder(build.name)
             files = fetch(build, folder, progress)
-            entry = store.Entry(build.name, build.kind, version, folder.name, files)
+            entry = store.InstallRecord(build.name, build.kind, version, folder.name, files)
         store.put_first(entry)
         return entry.open()

@@ -40,7 +40,7 @@ class Installed:
 
 
 @dataclass(frozen=True)
-class Entry:
+class InstallRecord:
     name: str
     kind: Kind
     version: str
@@ -80,7 +80,7 @@ def environment_for(folder: Path) -> dict[str, str]:
     return {"LD_LIBRARY_PATH": os.pathsep.join(search_path)} if libraries else {}
 
 
-def entries() -> list[Entry]:
+def entries() -> list[InstallRecord]:
     path = _root() / "record.json"
     if not path.exists():
         return []
@@ -91,7 +91,7 @@ def entries() -> list[Entry]:
                 f"{path} was written by a newer tightfit (format {record['version']}; "
                 f"this one reads {FORMAT_VERSION}). Upgrade tightfit."
             )
-        return msgspec.convert(record["engines"], list[Entry])
+        return msgspec.convert(record["engines"], list[InstallRecord])
     except (ValueError, KeyError, TypeError) as error:
         raise TightfitError(
             f"{path} is damaged. Delete it, and run `tightfit engine install` again."
@@ -134,7 +134,7 @@ def new_folder(name: str) -> Path:
     return folder
 
 
-def put_first(entry: Entry) -> None:
+def put_first(entry: InstallRecord) -> None:
     """Record `entry` in place of any other of its name. Call while `writing`."""
     engines = [entry, *(other for other in entries() if other.name != entry.name)]
     record = {"version": FORMAT_VERSION, "engines": [asdict(each) for each in engines]}

@@ -8,50 +8,52 @@ from tightfit.files.disk import require_space, sha256_of
 from tightfit.files.download import bytes_to_fetch
 from tightfit.files.progress import Progress
 from tightfit.model.beside import pick_draft
-from tightfit.model.choose import Candidate, Offer, first_offer
+from tightfit.model.choose import Candidate, FileSet, first_offer
 from tightfit.model.conversion import is_weights, not_converted
 from tightfit.model.hub.peek import peek_header, peek_whole
 from tightfit.model.hub.repository import RemoteFile, Repository, open_repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
 from tightfit.model.model import File, Model, load_model
 from tightfit.model.spec import HubSpec
-from tightfit.model.store import Entry, Shelf, safe_name
+from tightfit.model.store import ModelFolder, ModelRecord, safe_name
 from tightfit.units import GiB, format_size
 
 Targets = dict[Path, RemoteFile]
 LONG_DOWNLOAD = 2 * GiB
 
 
-def fetch(spec: HubSpec, shelf: Shelf, progress: Progress) -> Entry:
+def fetch(spec: HubSpec, model_folder: ModelFolder, progress: Progress) -> ModelRecord:
     """Download whatever the shelf lacks of the newest revision."""
     repository = open_repository(spec)
     offer = _offer(repository)
     if not offer.models:
         check_repository(repository, spec.quant)
-        return fetch_and_convert(repository, shelf, progress)
+        return fetch_and_convert(repository, model_folder, progress)
     model = offer.choose(spec.quant, spec.repo)
-    shards, projector = _targets(repository, shelf, offer, model)
+    shards, projector = _targets(repository, model_folder, offer, model)
     whole = _peek_whole(repository, shards)  # several forks publish files that look alike
     draft: Targets = {}
     may_have_drafts = model.draft_likeness or offer.drafts(model.name, related=True)
     if may_have_drafts and not whole:  # only the headers can settle it
-        draft, _ = _draft(repository, shelf, offer, model, _peek(repository, shards), progress)
+        draft, _ = _draft(
+            repository, model_folder, offer, model, _peek(repository, shards), progress
+        )
     quant, targets = offer.selector(model), shards | projector | draft
-    with shelf.writing(progress):
+    with model_folder.writing(progress):
         needed = sum(bytes_to_fetch(file.size, path) for path, file in targets.items())
         if needed >= LONG_DOWNLOAD and len(offer.models) > 1:
             progress.note(_other_files(spec, quant, len(offer.models), needed))
-        require_space(shelf.folder, needed, f"Downloading {spec.repo}:{quant}")
+        require_space(model_folder.folder, needed, f"Downloading {spec.repo}:{quant}")
         stored = []
         for path, file in targets.items():
             repository.download(file).save(path, progress)
             sha256 = sha256_of(path, progress) if file.is_git_blob else file.checksum
-            stored.append(shelf.describe(path, sha256))
+            stored.append(model_folder.describe(path, sha256))
         drafts = stored.pop() if draft else None
         vision = stored.pop() if projector else None
-        entry = Entry(quant, repository.revision, tuple(stored), vision, drafts)
+        entry = ModelRecord(quant, repository.revision, tuple(stored), vision, drafts)
         spellings = (spec.quant, quant, quant.removeprefix("UD-"), "")
-        shelf.put(entry, [each for each in spellings if offer.matching(each) == [model]])
+        model_folder.put(entry, [each for each in spellings if offer.matching(each) == [model]])
     return entry
 
 
@@ -63,18 +65,18 @@ def _other_files(spec: HubSpec, quant: str, count: int, size: int) -> str:
     )
 
 
-def preview(spec: HubSpec, shelf: Shelf, progress: Progress) -> Model:
+def preview(spec: HubSpec, model_folder: ModelFolder, progress: Progress) -> Model:
     repository = open_repository(spec)
     offer = _offer(repository)
     if not offer.models:
         check_repository(repository, spec.quant)
         raise not_converted(spec.repo)
     chosen = offer.choose(spec.quant, spec.repo)
-    shards, projector = _targets(repository, shelf, offer, chosen)
+    shards, projector = _targets(repository, model_folder, offer, chosen)
     if whole := _peek_whole(repository, shards):
         return whole
     model = _peek(repository, shards, next(iter(projector.items()), None))
-    return replace(model, draft=_draft(repository, shelf, offer, chosen, model, progress)[1])
+    return replace(model, draft=_draft(repository, model_folder, offer, chosen, model, progress)[1])
 
 
 def _peek(
@@ -87,8 +89,8 @@ def _peek(
 
 def _draft(
     repository: Repository,
-    shelf: Shelf,
-    offer: Offer,
+    model_folder: ModelFolder,
+    offer: FileSet,
     chosen: Candidate,
     model: Model,
     progress: Progress,
@@ -96,7 +98,7 @@ def _draft(
     """Return where the model's MTP file goes, and that file as if it were there."""
 
     def target(name: str) -> Targets:
-        return _lay_out(repository, shelf, "mtp", (name,))
+        return _lay_out(repository, model_folder, "mtp", (name,))
 
     def read(name: str) -> File:
         return File(next(iter(target(name))), peek_header(repository, repository.files[name]))
@@ -105,9 +107,9 @@ def _draft(
     return (target(found[0]), found[1]) if found else ({}, None)
 
 
-def _offer(repository: Repository) -> Offer:
+def _offer(repository: Repository) -> FileSet:
     """GGUF files come first, then safetensors weights, for which it is empty, then other kinds."""
-    offer = Offer(repository.files)
+    offer = FileSet(repository.files)
     is_settled = offer.models or any(map(is_weights, repository.files))
     return offer if is_settled else first_offer(repository.files)
 
@@ -118,7 +120,7 @@ def _peek_whole(repository: Repository, shards: Targets) -> Model | None:
 
 
 def _targets(
-    repository: Repository, shelf: Shelf, offer: Offer, model: Candidate
+    repository: Repository, model_folder: ModelFolder, offer: FileSet, model: Candidate
 ) -> tuple[Targets, Targets]:
     """Where the model's shards go, and where its projector goes, which all quants share."""
     if missing := model.missing:
@@ -127,11 +129,15 @@ def _targets(
             "unfinished. Try again later, or choose another QUANT."
         )
     projector = offer.projector(model, related=True)
-    shards = _lay_out(repository, shelf, offer.selector(model), model.files)
-    return shards, _lay_out(repository, shelf, "mmproj", projector.files[:1]) if projector else {}
+    shards = _lay_out(repository, model_folder, offer.selector(model), model.files)
+    return shards, _lay_out(
+        repository, model_folder, "mmproj", projector.files[:1]
+    ) if projector else {}
 
 
-def _lay_out(repository: Repository, shelf: Shelf, label: str, names: tuple[str, ...]) -> Targets:
+def _lay_out(
+    repository: Repository, model_folder: ModelFolder, label: str, names: tuple[str, ...]
+) -> Targets:
     files = {safe_name(name.rpartition("/")[2]): repository.files[name] for name in names}
-    place = shelf.place(label, [(name, file.checksum) for name, file in files.items()])
+    place = model_folder.place(label, [(name, file.checksum) for name, file in files.items()])
     return {place / name: file for name, file in files.items()}

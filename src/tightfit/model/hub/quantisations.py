@@ -10,14 +10,14 @@ from tightfit.errors import BadInput, TightfitError
 from tightfit.files.progress import SILENT
 from tightfit.files.web import Unreachable
 from tightfit.model.beside import pick_draft
-from tightfit.model.choose import Candidate, Offer
+from tightfit.model.choose import Candidate, FileSet
 from tightfit.model.header import Header
 from tightfit.model.hub.peek import peek_header
 from tightfit.model.hub.repository import Repository, open_repository
 from tightfit.model.model import File, Model, load_model
 from tightfit.model.precision import Quantisation
 from tightfit.model.spec import HubSpec
-from tightfit.model.store import Shelf
+from tightfit.model.store import ModelFolder
 
 _CONNECTIONS = 8
 _MOST_OUTAGES = 3  # files that get no answer, before the hub itself is taken to be down
@@ -25,11 +25,11 @@ _MOST_OUTAGES = 3  # files that get no answer, before the hub itself is taken to
 
 def quantisations(spec: HubSpec) -> list[Quantisation]:
     """Return them from the smallest up, or none if the repository offers no choice."""
-    repository, shelf = open_repository(spec), Shelf.of_repo(spec.repo)
-    offer = Offer(repository.files)
+    repository, model_folder = open_repository(spec), ModelFolder.of_repo(spec.repo)
+    offer = FileSet(repository.files)
     if len(offer.models) < 2:
         return []
-    headers = _Headers(repository, shelf.folder)
+    headers = _Headers(repository, model_folder.folder)
     headers.fetch([name for each in offer.models if not each.missing for name in each.files])
 
     def described(candidate: Candidate) -> Quantisation:
@@ -39,12 +39,12 @@ def quantisations(spec: HubSpec) -> list[Quantisation]:
             candidate.quant,
             sum(repository.files[name].size for name in candidate.files),
             is_default=offer.matching("") == [candidate],
-            is_stored=shelf.find(quant) is not None,
+            is_stored=model_folder.find(quant) is not None,
         )
         try:
             return replace(listed, model=headers.model(offer, candidate))
         except TightfitError as error:  # which may name a file that is not here yet
-            return replace(listed, error=str(error).replace(f"{shelf.folder}{os.sep}", ""))
+            return replace(listed, error=str(error).replace(f"{model_folder.folder}{os.sep}", ""))
 
     return sorted(map(described, offer.models), key=lambda each: each.size)
 
@@ -64,7 +64,7 @@ class _Headers:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             list(pool.map(self._is_readable, left))
 
-    def model(self, offer: Offer, candidate: Candidate) -> Model:
+    def model(self, offer: FileSet, candidate: Candidate) -> Model:
         """Return it with the projector and the MTP file that a download would bring."""
         if missing := candidate.missing:
             raise BadInput(f"The repository lacks its shard {missing[0]}.")

@@ -7,7 +7,7 @@ from tightfit.files.download import bytes_to_fetch
 from tightfit.files.progress import Progress
 from tightfit.model import conversion
 from tightfit.model.hub.repository import Repository
-from tightfit.model.store import Entry, Shelf, safe_name
+from tightfit.model.store import ModelFolder, ModelRecord, safe_name
 
 
 def check_repository(repository: Repository, quant: str) -> None:
@@ -26,21 +26,25 @@ def check_repository(repository: Repository, quant: str) -> None:
         )
 
 
-def fetch_and_convert(repository: Repository, shelf: Shelf, progress: Progress) -> Entry:
+def fetch_and_convert(
+    repository: Repository, model_folder: ModelFolder, progress: Progress
+) -> ModelRecord:
     from tightfit.model.convert import source_files
 
     files = [repository.files[name] for name in sorted(source_files(repository.files))]
     content = [(file.name, file.checksum) for file in files]
-    job = conversion.Conversion(shelf, repository.name.rpartition("/")[2], content)
-    sources = shelf.place("sources", content)
+    job = conversion.Conversion(model_folder, repository.name.rpartition("/")[2], content)
+    sources = model_folder.place("sources", content)
     targets = {file: sources.joinpath(*map(safe_name, file.name.split("/"))) for file in files}
-    with shelf.writing(progress):
-        for outdated in set(shelf.folder.glob("sources@*")) - {sources}:
+    with model_folder.writing(progress):
+        for outdated in set(model_folder.folder.glob("sources@*")) - {sources}:
             file_ops.discard_folder(outdated)
         if not (entry := job.done()):
             needed = sum(bytes_to_fetch(file.size, target) for file, target in targets.items())
             needed += conversion.output_size({file.name: file.size for file in files})
-            require_space(shelf.folder, needed, f"Downloading and converting {repository.name}")
+            require_space(
+                model_folder.folder, needed, f"Downloading and converting {repository.name}"
+            )
             for file, target in targets.items():
                 repository.download(file).save(target, progress)
             try:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.knob import Affects, Group
+from tightfit.plan.defaults import pinned_names
 from tightfit.plan.plan import Plan
 from tightfit.plan.turn import MIXES
-from tightfit.plan.wishes import pinned_names
 from tightfit.runtime.continuity import keeping
 from tightfit.runtime.profiles.candidates import (
     CPU_SHARE,

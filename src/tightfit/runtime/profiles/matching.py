@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.knob import Affects
-from tightfit.plan.wishes import pinned_names
+from tightfit.plan.defaults import pinned_names
 from tightfit.runtime import facts
 from tightfit.runtime.profiles.candidates import (
     MARGIN,

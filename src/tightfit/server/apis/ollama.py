@@ -143,7 +143,7 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
-class Lines:
+class AnswerLines:
     """The lines of one answer."""
 
     def __init__(self, body: Json, is_chat_route: bool) -> None:
@@ -187,7 +187,7 @@ class _ChatCall(TranscribedCall):
         if (think := body.get("think")) is not None:
             chat["enable_thinking" if isinstance(think, bool) else "reasoning_effort"] = think
         super().__init__(chat)
-        self.keep_alive, self._lines = keep_alive_of(body), Lines(body, is_chat_route)
+        self.keep_alive, self._lines = keep_alive_of(body), AnswerLines(body, is_chat_route)
 
     def filler(self) -> bytes:
         return self._lines.line() if self.streams else b" "
@@ -236,7 +236,7 @@ class _RawCall(Call):
         else:
             request["prompt"] = prompt
         super().__init__("/infill" if suffix else "/completion", request, request["stream"])
-        self.keep_alive, self._lines = keep_alive_of(body), Lines(body, is_chat_route=False)
+        self.keep_alive, self._lines = keep_alive_of(body), AnswerLines(body, is_chat_route=False)
         self._last: Json = {}
 
     def filler(self) -> bytes:

@@ -10,7 +10,7 @@ from tightfit import file_ops
 from tightfit.home import home
 
 
-class Stash:
+class CacheFile:
     def __init__(self, folder: str, subject: object, format: int) -> None:
         name = hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
         # The format is in the name too, so that two releases never overwrite each other's files.

@@ -24,7 +24,9 @@ _MOST_FOR_LOGITS = GiB
 _PARTIAL_BATCH = 256
 
 
-def wished_settings(shape: Shape, machine: Machine, goal: Goal, engine: Capabilities) -> Settings:
+def requested_settings(
+    shape: Shape, machine: Machine, goal: Goal, engine: Capabilities
+) -> Settings:
     """The defaults with the user's pins on top. Raises BadInput where the pins contradict."""
     defaults = Settings(threads=machine.cores, vision=shape.projector_bytes > 0)
     defaults = replace(defaults, pager_readers=readers_for(machine.disk), kernels=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.launch import Launch
+from tightfit.doctor.launch import ParsedCommand
 from tightfit.doctor.places import is_here
 from tightfit.doctor.scripts.invocation import shown
 from tightfit.engine.catalogue import all_drivers, choose_engine
@@ -28,33 +28,39 @@ from tightfit.plan.plan import Capabilities
 
 
 @dataclass(frozen=True)
-class Site:
+class Environment:
     machine: Machine
     engine: Capabilities
     dialect: Dialect | None = None  # of a llama-server that was named
     findings: tuple[Finding, ...] = ()  # about engines that could not be asked
 
 
-def find_site(machine_file: Path | None, engine: str | None, own_engine: bool = False) -> Site:
+def find_environment(
+    machine_file: Path | None, engine: str | None, own_engine: bool = False
+) -> Environment:
     """For a current llama.cpp, unless an engine is named or tightfit is to run it on its own."""
     if machine_file and not engine:
-        return Site(read_machine(machine_file), Capabilities())
+        return Environment(read_machine(machine_file), Capabilities())
     cards = nvidia_cards()
     choice = choose_engine(engine)
     driver, description = choice.driver, choice.description
     # The script has an engine of its own, which may use a card that ours cannot.
     gpus = usable_gpus(description.devices, cards) or cards
     machine = read_machine(machine_file) if machine_file else probe(gpus=gpus)
-    site = Site(machine, description.capabilities, findings=tuple(map(_passed_over, choice.broken)))
+    environment = Environment(
+        machine, description.capabilities, findings=tuple(map(_passed_over, choice.broken))
+    )
     if own_engine:  # the script's spelling does not matter then
         if not engine and any(isinstance(each, LlamaServerDriver) for each in all_drivers()):
             return replace(
-                site, engine=replace(site.engine, lacks=frozenset())
+                environment, engine=replace(environment.engine, lacks=frozenset())
             )  # it is chosen then
-        return site
+        return environment
     if not engine:
-        return replace(site, engine=Capabilities())
-    return replace(site, dialect=driver.dialect if isinstance(driver, LlamaServerDriver) else None)
+        return replace(environment, engine=Capabilities())
+    return replace(
+        environment, dialect=driver.dialect if isinstance(driver, LlamaServerDriver) else None
+    )
 
 
 def _passed_over(problem: str) -> Finding:
@@ -64,7 +70,7 @@ def _passed_over(problem: str) -> Finding:
     return Finding("engine-broken", "warning", message, fix or "Run `tightfit engine install`.")
 
 
-def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Finding]]:
+def model_of(launch: ParsedCommand, given: Model | None) -> tuple[Model | None, list[Finding]]:
     """With the projector that the script would load. Nothing is fetched on a script's word."""
     family = launch.invocation.family
     try:
@@ -93,7 +99,7 @@ def model_of(launch: Launch, given: Model | None) -> tuple[Model | None, list[Fi
     return (model if launch.projector or finds_its_own else replace(model, projector=None)), []
 
 
-def with_named_files(launch: Launch, model: Model) -> tuple[Model, list[Finding]]:
+def with_named_files(launch: ParsedCommand, model: Model) -> tuple[Model, list[Finding]]:
     """Add the script's draft and its LoRAs, or say why one of them cannot be counted."""
     draft, findings = launch.pins.get("draft_model"), []
     files = {"draft_model": [draft] if draft else []}
@@ -124,7 +130,7 @@ def _on_hub(name: str) -> HubSpec | None:
     return None
 
 
-def named_model(launch: Launch) -> Model | None:
+def named_model(launch: ParsedCommand) -> Model | None:
     if not launch.model:
         return None
     if not launch.on_hub:
@@ -132,7 +138,7 @@ def named_model(launch: Launch) -> Model | None:
     return open_if_here(spec, SILENT) if (spec := _on_hub(launch.model)) else None
 
 
-def no_model(launch: Launch) -> Finding:
+def no_model(launch: ParsedCommand) -> Finding:
     if "--models-preset" in launch.others and not launch.model:
         message = "The command's models and their settings are in a preset, which was not read."
         return Finding("model-not-found", "info", message, "Give the doctor that file too.")

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.conversations.conversation import Saved
-from tightfit.conversations.costs import Speeds
+from tightfit.conversations.costs import TransferSpeeds
 from tightfit.conversations.pace import Pace
 from tightfit.conversations.prompt import FEWEST_TOKENS, Prompt, document_length, opening_length
 from tightfit.conversations.reading import Stop
-from tightfit.conversations.saver import Saver
+from tightfit.conversations.saver import SlotSaver
 from tightfit.conversations.slots import Slot
 from tightfit.conversations.tokens import Tokens
-from tightfit.conversations.transfer import Transfer, uninterrupted
+from tightfit.conversations.transfer import StateTransfer, uninterrupted
 from tightfit.engine.client import EngineLost
 
 _LEAST_GAIN = FEWEST_TOKENS // 2
@@ -31,17 +31,17 @@ _WINDOW_ONLY = (
 @dataclass(frozen=True)
 class Prepared:
     restored: bool = False
-    promised: int = 0  # tokens that the store should have spared the engine
+    expected_reuse: int = 0  # tokens that the store should have spared the engine
     stops: tuple[Stop, ...] = ()
 
 
-class Keeper:
+class SlotCache:
     """For one engine. The caller holds the slot that it passes in."""
 
-    def __init__(self, transfer: Transfer, warn: Callable[[str], None]) -> None:
+    def __init__(self, transfer: StateTransfer, warn: Callable[[str], None]) -> None:
         self._transfer, self._store, self._warn = transfer, transfer.store, warn
-        self.saver = Saver(transfer, warn)
-        self._speeds = Speeds()
+        self.saver = SlotSaver(transfer, warn)
+        self._speeds = TransferSpeeds()
         self._kept_promises = self._broken_promises = 0
         if transfer.settings.swa_full and transfer.has_windows:
             self.saver.given_up = _WINDOW_ONLY
@@ -91,9 +91,9 @@ class Keeper:
     def note_answer(self, prepared: Prepared, timings: dict[str, Any]) -> None:
         """Some builds report a restore and reuse nothing, so only `cache_n` counts."""
         self._speeds.note_prompt(timings["prompt_n"], timings["prompt_ms"] / 1000)
-        if prepared.promised < FEWEST_TOKENS or self.saver.given_up:
+        if prepared.expected_reuse < FEWEST_TOKENS or self.saver.given_up:
             return
-        if timings["cache_n"] >= prepared.promised // 2:
+        if timings["cache_n"] >= prepared.expected_reuse // 2:
             self._kept_promises += prepared.restored
             return
         self._broken_promises += 1
@@ -139,7 +139,7 @@ class Keeper:
             return Prepared()
         # Older builds leave the checkpoints out, without which an edited turn reuses nothing.
         lost = (each for each in found if each.lacks_checkpoints and each.is_continued_by(tokens))
-        return Prepared(promised=max((each.common(tokens) for each in lost), default=0))
+        return Prepared(expected_reuse=max((each.common(tokens) for each in lost), default=0))
 
     async def _usable(self, tokens: Tokens) -> list[Saved]:
         try:

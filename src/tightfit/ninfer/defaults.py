@@ -6,7 +6,7 @@ from tightfit.errors import BadInput
 from tightfit.ninfer.budget import KV_DTYPES, PAGE, TRAINED_CONTEXT
 from tightfit.ninfer.model import NinferModel, Weights
 from tightfit.parsers import ALL_LAYERS
-from tightfit.plan.wishes import asked_context, refuse_lacking
+from tightfit.plan.defaults import asked_context, refuse_lacking
 from tightfit.settings import KNOBS, Goal, Settings
 from tightfit.units import round_up
 
@@ -21,7 +21,7 @@ _RANGES = {
 }
 
 
-def wished_settings(model: NinferModel, goal: Goal) -> Settings:
+def requested_settings(model: NinferModel, goal: Goal) -> Settings:
     """The defaults with the user's pins on top. Raises BadInput for what NInfer cannot do."""
     if model.projector:
         raise BadInput("A .ninfer file has its own vision weights. Leave out --mmproj.")

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tightfit.doctor.environment import Environment
 from tightfit.doctor.finding import Finding
-from tightfit.doctor.known_flags import SPELLINGS
-from tightfit.doctor.launch import Door
+from tightfit.doctor.launch import ListenOptions
 from tightfit.doctor.places import is_here
 from tightfit.doctor.rules.case import Case
 from tightfit.doctor.scripts.invocation import UNKNOWN
-from tightfit.doctor.site import Site
 from tightfit.engine.flags import MATCHES_NOTHING
+from tightfit.engine.known_flags import SPELLINGS
 from tightfit.engine.other_flags import why_not
 from tightfit.errors import BadInput
 from tightfit.families import family_of
@@ -42,19 +42,21 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Better:
+class Rewrite:
     model: str | None
     projector: str | None
     goal: Goal
-    door: Door
+    listen: ListenOptions
     left_out: tuple[LeftOut, ...]
     rpc: str | None = None
 
 
-def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Goal) -> Better:
+def rewrite_command(
+    case: Case, environment: Environment, findings: Sequence[Finding], typed: Goal
+) -> Rewrite:
     """What was `typed` beside the script wins."""
     launch, pins, others = case.launch, dict(case.launch.pins), dict(case.launch.others)
-    door, projector, rpc = launch.door, launch.projector, others.pop("--rpc", "")
+    listen, projector, rpc = launch.listen, launch.projector, others.pop("--rpc", "")
     left_out: dict[str, LeftOut] = {}
 
     def leave_out(name: str, reason: str, code: str | None = None) -> None:
@@ -71,7 +73,7 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         for name in finding.harmful:
             if name in pins or name.startswith(("-", "LLAMA_")):
                 leave_out(name, finding.message, finding.code)
-        door = replace(door, host=None) if "--host" in finding.harmful else door
+        listen = replace(listen, host=None) if "--host" in finding.harmful else listen
     if projector and not is_here(projector) and case.model:
         projector = None
     for name in [name for name in pins if name in KNOBS and KNOBS[name].is_file]:
@@ -86,12 +88,12 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
     if "draft_tokens" in pins and not kind.startswith("draft-"):
         leave_out("draft_tokens", "It is only for a draft model and for MTP.")
     try:
-        with_chosen_gpus(site.machine, pins)
+        with_chosen_gpus(environment.machine, pins)
     except BadInput as error:
         for name in [name for name in CHOOSING if name in pins]:
             leave_out(name, str(error))
     on_cpu = launch.cpu_only and pins.get("draft_devices", ("none",)) == ("none",)
-    if on_cpu or pins.get("devices") == tuple(gpu.device for gpu in site.machine.gpus):
+    if on_cpu or pins.get("devices") == tuple(gpu.device for gpu in environment.machine.gpus):
         pins.pop("devices", None)
     if pins.get("tensor_overrides") == (MATCHES_NOTHING,):
         del pins["tensor_overrides"]
@@ -105,8 +107,8 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
     if case.model and (case.model.pooling or "pooling" in pins):
         others = {name: value for name, value in others.items() if name not in _EMBEDDING}
     passed = [name for name in others if name in launch.passable]
-    lacking = [name for name in pins if name in site.engine.lacks]
-    for name in (*lacking, *(passed if "engine_args" in site.engine.lacks else ())):
+    lacking = [name for name in pins if name in environment.engine.lacks]
+    for name in (*lacking, *(passed if "engine_args" in environment.engine.lacks else ())):
         leave_out(name, _NEEDS_A_SERVER)
     for name in list(others):
         if name in passed:
@@ -120,12 +122,12 @@ def better_launch(case: Case, site: Site, findings: Sequence[Finding], typed: Go
         is_open = typed.vram is None and "devices" not in typed.pinned
         return replace(goal, vram=0) if on_cpu and is_open else goal
 
-    for name in _in_the_way(case, site, goal_without):
+    for name in _in_the_way(case, environment, goal_without):
         if name in pins:
             leave_out(name, "No plan for this model and machine works with it.")
     left = tuple(left_out.values())
     workers = rpc if rpc and UNKNOWN not in rpc else None
-    return Better(launch.model, projector, goal_without(()), door, left, workers)
+    return Rewrite(launch.model, projector, goal_without(()), listen, left, workers)
 
 
 def _overridden(typed: Goal) -> Iterator[str]:
@@ -148,7 +150,7 @@ def _pinning(goal: Goal, **pins: Any) -> Goal:
 
 
 def _in_the_way(
-    case: Case, site: Site, goal_without: Callable[[Sequence[str]], Goal]
+    case: Case, environment: Environment, goal_without: Callable[[Sequence[str]], Goal]
 ) -> Sequence[str]:
     """The fewest groups without which a plan fits. If none does, the planner is left to say so."""
     if case.model is None or "--rpc" in case.launch.others:
@@ -162,8 +164,8 @@ def _in_the_way(
     for names in ((), *groups, *several):
         goal = goal_without(names).without_suggestions()
         with suppress(BadInput):
-            machine = with_chosen_gpus(site.machine, goal.pinned)
+            machine = with_chosen_gpus(environment.machine, goal.pinned)
             machine = replace(machine, gpus=()) if goal.vram == 0 else machine
-            if strategy.plan(model, machine, goal, site.engine).fits:
+            if strategy.plan(model, machine, goal, environment.engine).fits:
                 return names
     return ()
