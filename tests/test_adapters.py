@@ -14,10 +14,11 @@ from support.talk import FROM_DISK, Talk, once_saved, words
 from tightfit import parsers
 from tightfit.conversations.origin import origin_of
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
 from tightfit.runtime.profiles.matching import limits_of
-from tightfit.settings import KNOBS, Goal, Settings
+from tightfit.settings import KNOBS, Settings
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

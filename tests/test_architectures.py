@@ -10,6 +10,7 @@ from support import architectures
 from support.architectures import ARCHITECTURES
 from support.command import serving, tightfit
 from support.talk import FROM_DISK, Talk, saved, words
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.model import load_model
 from tightfit.model.shape import shape_of
@@ -23,7 +24,7 @@ from tightfit.runtime.check import check
 from tightfit.runtime.launch import launch
 from tightfit.runtime.recovery import NO_ROTATION
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 from tightfit.units import GiB, MiB
 
 LONG = {"context": 131_072, "kv_k": "f16", "ubatch": 512}

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from support.command import serving, tightfit
+from tightfit.goal import Goal
 from tightfit.model.model import load_model
 from tightfit.plan.calibration import Calibration, load_key
 from tightfit.plan.plan import Tier
 from tightfit.runtime.launch import launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 from tightfit.units import MiB
 
 

@@ -14,6 +14,7 @@ from support.command import tightfit
 from support.headers import QWEN_9B
 from support.hub import gguf_bytes, running_hub
 from tightfit.cli.plan import plan as plan_command
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.hub import fetch, peek
 from tightfit.model.locate import locate
@@ -25,7 +26,6 @@ from tightfit.runtime.comparing import compare_quantisations
 from tightfit.runtime.launch import Listener
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB
 
 MACHINES = Path(__file__).parents[1] / "examples/machines"

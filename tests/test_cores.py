@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tightfit.goal import Goal
 from tightfit.machine import cores
 from tightfit.machine.cores import Cores, count, linux_cores, usable_cores, windows_cores
 from tightfit.machine.probe import probe
@@ -19,7 +20,6 @@ from tightfit.runtime.profiles.candidates import Candidates
 from tightfit.runtime.profiles.matching import what_changed
 from tightfit.runtime.profiles.profile import Profile
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.stored import read_json
 from tightfit.tune import space
 

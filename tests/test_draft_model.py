@@ -11,6 +11,7 @@ from support.launched import about, greedy, launched, logged
 from support.talk import FROM_DISK, Talk, warnings, words
 from tightfit.engine.flags import Dialect, server_flags
 from tightfit.errors import BadInput, EngineError
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model import companions
 from tightfit.model.companions import with_companions
@@ -18,7 +19,6 @@ from tightfit.model.locate import locate
 from tightfit.model.shape import shape_of
 from tightfit.plan.plan import Capabilities
 from tightfit.plan.planner import make_plan
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

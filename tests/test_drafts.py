@@ -12,6 +12,7 @@ from support.hub import gguf_bytes, running_hub
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.flags import Dialect, server_flags
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.choose import FileSet
 from tightfit.model.locate import locate
@@ -25,7 +26,6 @@ from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.recovery import NO_ROTATION, recover
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 MTP_BLOCK = f"blk.{models.TINY.layers}."

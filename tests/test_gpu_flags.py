@@ -9,6 +9,7 @@ from tightfit.engine.driver import Launch
 from tightfit.engine.embedded import engine_params
 from tightfit.engine.flags import Dialect, server_flags
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
@@ -16,7 +17,6 @@ from tightfit.model.shape import shape_of
 from tightfit.plan.plan import Capabilities
 from tightfit.plan.planner import make_plan
 from tightfit.runtime.survey import allowed
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

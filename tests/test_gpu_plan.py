@@ -12,13 +12,13 @@ from standin import SHAPES
 from support import headers
 from support.command import tightfit
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.model import load_model
 from tightfit.model.shape import shape_of
 from tightfit.plan.layout import HOST, layout_of
 from tightfit.plan.plan import Capabilities
 from tightfit.plan.planner import make_plan
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 MACHINES = Path(__file__).parents[1] / "examples/machines"

@@ -18,12 +18,12 @@ from tightfit.engine.embedded import EmbeddedDriver
 from tightfit.engine.install import choose_build, install, installed, next_build, unpack
 from tightfit.errors import BadInput, TightfitError
 from tightfit.files import web
+from tightfit.goal import Goal
 from tightfit.home import home
 from tightfit.machine.machine import Gpu
 from tightfit.model.model import load_model
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB
 
 pytestmark = pytest.mark.skipif(

@@ -15,6 +15,7 @@ from tightfit.engine.embedded import LACKS, EmbeddedDriver
 from tightfit.engine.flags import Dialect, flatten, server_flags
 from tightfit.engine.known_flags import SPELLINGS
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.knob import Affects, Passed
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
@@ -31,7 +32,7 @@ from tightfit.runtime.launch import _hand_over_job
 from tightfit.runtime.survey import allowed
 from tightfit.server.apis.thinking import leaving_room
 from tightfit.server.defaults import with_samplers, with_thinking
-from tightfit.settings import KNOBS, Goal, Settings, affecting, spell
+from tightfit.settings import KNOBS, Settings, affecting, spell
 from tightfit.units import GiB
 
 RTX_5080 = read_machine(Path(__file__).parents[1] / "examples" / "machines" / "rtx5080.toml")

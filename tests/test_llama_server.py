@@ -13,11 +13,11 @@ from support.command import serving, tightfit
 from support.kernels import needs_kernels
 from tightfit.engine.driver import Launch
 from tightfit.engine.process import Engine
+from tightfit.goal import Goal
 from tightfit.model.model import load_model
 from tightfit.native.job import Job
 from tightfit.native.library import chosen_level
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

@@ -11,13 +11,14 @@ from support.command import tightfit
 from support.ninfer import REPORTED, SIZES, write_model
 from tightfit.engine.flags import flatten
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
 from tightfit.ninfer.arguments import read_arguments
 from tightfit.ninfer.budget import reservation_for
 from tightfit.ninfer.flags import server_flags
 from tightfit.ninfer.planner import make_plan
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 from tightfit.units import GiB, MiB
 
 MACHINES = Path(__file__).parents[1] / "examples" / "machines"

@@ -12,13 +12,13 @@ from support.command import serving, tightfit
 from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import BadInput, EngineError
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu
 from tightfit.model.locate import locate
 from tightfit.ninfer import driver
 from tightfit.ninfer.failures import Shortfall, diagnose, read_shortfall
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 LONG = Goal({"context": 131_072})

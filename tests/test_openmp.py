@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from tightfit.goal import Goal
 from tightfit.model.model import load_model
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

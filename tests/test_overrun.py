@@ -10,6 +10,7 @@ import pytest
 from support.command import serving, tightfit
 from support.field_speeds import goal_of
 from tightfit.engine.failures import diagnose
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.model import load_model
 from tightfit.plan.plan import PINNED
@@ -20,7 +21,6 @@ from tightfit.runtime.profiles.candidates import Candidates
 from tightfit.runtime.recovery import recover
 from tightfit.runtime.shortage import after_running_out
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 MACHINES = Path(__file__).parents[1] / "examples/machines"

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from support.command import tightfit
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Disk, Machine
 from tightfit.model.model import load_model
 from tightfit.model.shape import shape_of
 from tightfit.plan.plan import Capabilities
 from tightfit.plan.planner import make_plan
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 

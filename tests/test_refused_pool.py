@@ -9,13 +9,13 @@ import pytest
 from support import native
 from support.command import serving
 from tightfit.engine.failures import EngineFailure, diagnose
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.model import load_model
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.launch import launch
 from tightfit.runtime.recovery import recover
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

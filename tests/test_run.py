@@ -14,9 +14,9 @@ from support.command import TIGHTFIT, posix_signals, serving, tightfit
 from support.talk import bitmap, kill_everything, words
 from tightfit.conversations.store import Store, default_folder
 from tightfit.errors import TightfitError
+from tightfit.goal import Goal
 from tightfit.model.model import load_model
 from tightfit.runtime.loader import Loader
-from tightfit.settings import Goal
 from tightfit.terminal import piped
 from tightfit.terminal.connection import Connection, find_server
 

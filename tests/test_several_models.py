@@ -20,6 +20,7 @@ from support.command import eventually, serving, tightfit
 from support.talk import Talk, send_or_leave, words
 from tightfit.engine.driver import Description
 from tightfit.engine.embedded import EmbeddedDriver
+from tightfit.goal import Goal, Memory
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.model import load_model
 from tightfit.plan.plan import Capabilities
@@ -27,7 +28,6 @@ from tightfit.runtime import sharing
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import NOTHING, SharedMemory, size_of, spare_for, to_evict
 from tightfit.runtime.survey import Setup, Survey
-from tightfit.settings import Goal, Memory
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

@@ -30,6 +30,7 @@ from tightfit.engine.client import EngineClient, EngineLost, engine_connections
 from tightfit.engine.command import Command
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import Engine
+from tightfit.goal import Goal
 from tightfit.model.model import load_model
 from tightfit.plan.plan import Budget, Plan, Tier
 from tightfit.runtime.loader import Loader
@@ -40,7 +41,7 @@ from tightfit.server.activity import Activity
 from tightfit.server.apis.responses_answer import ResponsesCall
 from tightfit.server.cliff import CliffWatch
 from tightfit.server.refusal import Refusal
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("fresh_home")
 ENDLESS = {"prompt": words(0, 200), "ignore_eos": True, "n_predict": 250_000, "stream": True}

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from tightfit.cli.bench import bench
 from tightfit.cli.tune import tune
+from tightfit.goal import Goal
 from tightfit.measure import shortcut, stretcher
 from tightfit.measure.connect import engine_target
 from tightfit.measure.runner import WorkloadRunner
@@ -27,7 +28,6 @@ from tightfit.runtime.launch import launch
 from tightfit.runtime.profiles.candidates import Candidates
 from tightfit.runtime.profiles.profile import stored_profiles
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.tune import session
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.journal import Journal

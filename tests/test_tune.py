@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from support.command import TIGHTFIT, eventually, posix_signals, serving, tightfit
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu
 from tightfit.model.model import load_model
@@ -24,7 +25,6 @@ from tightfit.runtime.profiles.candidates import QUALITY, Candidates, values_of,
 from tightfit.runtime.profiles.matching import place_of, profile_terms
 from tightfit.runtime.profiles.profile import Profile, stored_profiles
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.tune import session
 from tightfit.tune import trial_runner as trial_runner_module
 from tightfit.tune.journal import Journal

@@ -8,6 +8,7 @@ import pytest
 
 from support import models
 from tightfit.conversations.origin import model_fingerprint
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu
 from tightfit.model import shape, watch
 from tightfit.model.model import load_model
@@ -17,7 +18,7 @@ from tightfit.plan.budget import budget_for
 from tightfit.plan.rig import Rig
 from tightfit.runtime.launch import Listener, launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 from tightfit.units import GiB, MiB
 
 pytestmark = pytest.mark.usefixtures("fresh_home")

@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from tightfit.doctor.examiner import Examiner
     from tightfit.engine.driver import Driver
     from tightfit.errors import BadInput
+    from tightfit.goal import Goal
     from tightfit.machine.machine import Machine
     from tightfit.model.model import Model
     from tightfit.runtime.strategy import Strategy
-    from tightfit.settings import Goal
 
 
 class Family(ABC):

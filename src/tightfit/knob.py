@@ -1,9 +1,11 @@
 """All that can be true of a setting. Each field of `Settings` declares its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, Flag, IntEnum, auto
 from typing import Any
+
+EVERY_FAMILY = ("llama.cpp", "ninfer")
 
 
 class Affects(Flag):
@@ -104,3 +106,10 @@ class Knob:
         """Return what follows the flag, for each time that it has to be given."""
         parts = [value] if self.is_listed else [(item,) for item in value]
         return [self.write(part) for part in parts]
+
+
+def declare(default: Any, flags: str, help: str, parse: Any = None, **facts: Any) -> Any:
+    """Return a dataclass field with its Knob. In `flags`, those after a slash turn it off."""
+    on, _, off = flags.partition("/")
+    knob = Knob(tuple(on.split()), tuple(off.split()), help, parse, **facts)
+    return field(default=default, metadata={"knob": knob})

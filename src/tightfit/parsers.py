@@ -1,7 +1,6 @@
 """Turn what was typed for a setting into its value, and back. None is the planner's choice."""
 
 import csv
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -12,17 +11,9 @@ from typing import Any
 from tightfit.errors import BadInput
 from tightfit.units import MiB, parse_tokens
 
-ALL_LAYERS = 999
+ALL_LAYERS, INT32 = 999, 2**31 - 1
 _LONGEST_LIST = 32_768  # as that of a command on Windows
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(?==|\Z)", re.A)
-_SAMPLERS = {  # by their letters
-    **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "y": "typ_p", "p": "top_p"},
-    **{"m": "min_p", "x": "xtc", "t": "temperature", "a": "adaptive_p", "i": "infill"},
-}
-_OTHER_SAMPLER_NAMES = {
-    **{"nucleus": "top_p", "temp": "temperature"},
-    **dict.fromkeys(("typ", "typical", "typicalp"), "typ_p"),
-}
 
 
 def flag_in(word: str) -> str | None:
@@ -76,11 +67,6 @@ def on_off_auto(text: str) -> str:
     return one_of("on", "off", "auto")(aliases.get(text.lower(), text))
 
 
-def effort(text: str) -> str | None:
-    level = one_of("default", "minimal", "low", "medium", "high", "xhigh", "max")(text)
-    return None if level == "default" else level
-
-
 def text_of(text: str) -> str:
     if "\0" in text:
         raise BadInput("It holds a NUL character, which no engine can be given.")
@@ -89,49 +75,6 @@ def text_of(text: str) -> str:
 
 def one_text(text: str) -> tuple[str]:
     return (text_of(text),)
-
-
-def json_object(text: str) -> str:
-    """Return it as text, since settings are frozen and stored."""
-    try:
-        if isinstance(value := json.loads(text), dict):
-            if not isinstance(value.get("enable_thinking", True), bool):
-                raise BadInput("enable_thinking must be true or false, without quotes.")
-            return json.dumps(value, separators=(",", ":"), allow_nan=False)
-    except (ValueError, RecursionError):
-        pass
-    raise BadInput(
-        f'{text[:200]!r} is not a JSON object like {{"key":true}}. Check that the shell passes its '
-        'quotes on: cmd and Windows PowerShell need \\" for each.'
-    )
-
-
-def template(text: str) -> str:
-    if text == "chatml" or "{{" in text or "{%" in text:
-        return text_of(text)
-    raise BadInput(
-        f"{text[:200]!r} is neither chatml nor a Jinja template. llama.cpp's other built-in names "
-        "work only without Jinja, and would be the whole prompt here. Leave the flag out to use "
-        "the model's own template, or name a file with --chat-template-file."
-    )
-
-
-def samplers(text: str) -> str:
-    """Read their names, or their letters as --sampler-seq has them, into llama.cpp's names."""
-    plain = {name.replace("_", ""): name for name in _SAMPLERS.values()} | _OTHER_SAMPLER_NAMES
-    typed = [re.sub("[-_]", "", name.strip().lower()) for name in re.split("[;,]", text)]
-    if any(typed) and all(name in plain for name in typed if name):
-        return ";".join(plain[name] for name in typed if name)
-    if text and {*text} <= _SAMPLERS.keys():
-        return ";".join(_SAMPLERS[letter] for letter in text)
-    names = ", ".join(_SAMPLERS.values())
-    raise BadInput(f"{text!r} is not a list of samplers. Put `;` between any of {names}.")
-
-
-def logit_bias(text: str) -> tuple[str]:
-    if not re.fullmatch(r"\d{1,9}[+-](\d+\.?\d*|\.\d+|inf)", text, re.A):
-        raise BadInput(f"{text!r} is not a token and its bias. Write it like 15043+1 or 15043-inf.")
-    return (text,)
 
 
 def metadata(text: str) -> tuple[tuple[str, bool | int | float | str], ...]:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from tightfit.goal import Goal
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
 from tightfit.runtime.launch import launch
 from tightfit.runtime.survey import Setup, survey
-from tightfit.settings import Goal
 from tightfit.units import MiB
 
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|LoRA) buffer size = +([\d.]+) MiB")

@@ -22,12 +22,12 @@ from tightfit.doctor.finding import Finding
 from tightfit.doctor.secrets import cleaned
 from tightfit.doctor.suggestion import suggested_words
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
 from tightfit.model.model import Model
 from tightfit.report import findings as report
 from tightfit.report.scripts import typed_line
-from tightfit.settings import Goal
 
 
 @click.command()

@@ -10,13 +10,14 @@ from tightfit.cli.options import Request
 from tightfit.cli.starting import can_ask, listener_for, offer_better_engine
 from tightfit.conversations.store import Store
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
+from tightfit.goal import Goal
 from tightfit.knob import Group
 from tightfit.model.model import Model, role_of
 from tightfit.model.store import stored_models
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.sharing import SharedMemory
 from tightfit.server.runner import OfferedModel
-from tightfit.settings import Goal, members
+from tightfit.settings import members
 
 Values = Mapping[str, Any]  # of `serve`'s options, by their names
 Say = Callable[[str], None]

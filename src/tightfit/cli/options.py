@@ -9,6 +9,7 @@ import click
 
 from tightfit.engine.catalogue import named_driver
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
 from tightfit.model.model import Model, load_projector
@@ -16,7 +17,7 @@ from tightfit.parsers import ALL_LAYERS, one_of, whole
 from tightfit.plan.turn import MIXES, USUAL_MIX
 from tightfit.report.progress import terminal_progress
 from tightfit.runtime.survey import Setup, parse_workers
-from tightfit.settings import KNOBS, Goal
+from tightfit.settings import KNOBS
 from tightfit.units import parse_size, parse_tokens
 
 LOOPBACK = "127.0.0.1"

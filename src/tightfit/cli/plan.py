@@ -12,6 +12,7 @@ from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import say
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
+from tightfit.goal import Goal
 from tightfit.model.model import load_projector
 from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
@@ -23,7 +24,6 @@ from tightfit.runtime.comparing import Shortlist, compare_quantisations
 from tightfit.runtime.emit import check_form, for_the_engine_alone, listen_flags, plain_command
 from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.survey import survey
-from tightfit.settings import Goal
 
 
 @model_options

@@ -9,6 +9,7 @@ import click
 from tightfit.cli.options import Request
 from tightfit.engine.install import install
 from tightfit.errors import TightfitError
+from tightfit.goal import Goal
 from tightfit.model.model import Model
 from tightfit.report.plan import plan_lines
 from tightfit.report.progress import terminal_progress
@@ -16,7 +17,6 @@ from tightfit.runtime.launch import Listener
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.survey import Survey, survey
 from tightfit.runtime.upgrade import better_build
-from tightfit.settings import Goal
 from tightfit.windows import is_terminal
 
 verbose_option = click.option("-v", "--verbose", is_flag=True, help="Show the engine's log.")

@@ -18,9 +18,9 @@ from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation
 from tightfit.doctor.secrets import named_keys, printable
 from tightfit.errors import BadInput
 from tightfit.families import Family, family_of
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.model import Model
-from tightfit.settings import Goal
 from tightfit.units import MiB
 
 _LARGEST_SCRIPT = MiB

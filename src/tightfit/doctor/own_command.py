@@ -16,9 +16,10 @@ from tightfit.doctor.scripts.invocation import UNKNOWN, Invocation, shown
 from tightfit.doctor.secrets import quotable
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.model.model import Model
 from tightfit.runtime.survey import allowed
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 # From a command's words to the model that it names and its goal. It raises `BadInput`.
 Parser = Callable[[Sequence[str]], tuple[str | None, Goal]]

@@ -16,9 +16,10 @@ from tightfit.engine.known_flags import SPELLINGS
 from tightfit.engine.other_flags import why_not
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.knob import Cost, Group
 from tightfit.plan.devices import CHOOSING, with_chosen_gpus
-from tightfit.settings import KNOBS, Goal, costing, with_groups
+from tightfit.settings import KNOBS, costing, with_groups
 
 # Two ways to say one thing.
 _ALTERNATIVES = ({"context", "total_context"}, {"rope_scale", "rope_freq_scale"})

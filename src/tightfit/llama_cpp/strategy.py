@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from tightfit.engine.catalogue import ChosenEngine, choose_engine
 from tightfit.engine.flags import Dialect, Flag, request_default_flags, server_flags
 from tightfit.engine.llama_server import LlamaServerDriver
+from tightfit.goal import Goal
 from tightfit.machine.devices import usable_gpus
 from tightfit.machine.machine import Machine
 from tightfit.machine.nvml import nvidia_cards
@@ -17,7 +18,7 @@ from tightfit.plan.planner import make_plan
 from tightfit.runtime.recovery import recover
 from tightfit.runtime.survey import Setup, Survey, allowed
 from tightfit.runtime.upgrade import advice_once_installed
-from tightfit.settings import KNOBS, Goal, Settings, spell
+from tightfit.settings import KNOBS, Settings, spell
 
 _LISTEN_FLAGS = {"host": "--host", "port": "--port", "api_key": "--api-key", "alias": "--alias"}
 

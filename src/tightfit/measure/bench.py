@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from tightfit.errors import BadInput, TightfitError
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.home import home
 from tightfit.measure.connect import engine_target
 from tightfit.measure.ids import Ids
@@ -28,7 +29,6 @@ from tightfit.runtime import facts
 from tightfit.runtime.launch import Running
 from tightfit.runtime.privacy import anonymous
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal
 
 _WARM_UP_PROMPT, _WARM_UP_ANSWER = 512, 16
 _UNKNOWN_CONTEXT = 8192

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.ninfer.budget import KV_DTYPES, PAGE, TRAINED_CONTEXT
 from tightfit.ninfer.model import NinferModel, Weights
 from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.defaults import asked_context, refuse_lacking
-from tightfit.settings import KNOBS, Goal, Settings
+from tightfit.settings import KNOBS, Settings
 from tightfit.units import round_up
 
 # The publisher's profile, before its concessions to 131,072 tokens.

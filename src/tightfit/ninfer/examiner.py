@@ -11,6 +11,7 @@ from tightfit.doctor.launch import ParsedCommand
 from tightfit.doctor.outcome import Outcome
 from tightfit.doctor.scripts.invocation import Invocation
 from tightfit.engine.catalogue import ChosenEngine
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.nvml import nvidia_cards
@@ -22,7 +23,6 @@ from tightfit.ninfer.launch import ninfer_launch, ninfer_outcome
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.rules import RULES, unsupported_card
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import Goal
 from tightfit.units import format_size
 
 

@@ -12,9 +12,9 @@ from tightfit.ninfer.model import parse_ninfer
 if TYPE_CHECKING:
     from tightfit.doctor.examiner import Examiner
     from tightfit.engine.driver import Driver
+    from tightfit.goal import Goal
     from tightfit.machine.machine import Machine
     from tightfit.runtime.strategy import Strategy
-    from tightfit.settings import Goal
 
 PROGRAM = "ninfer-serve"
 

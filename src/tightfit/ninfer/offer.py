@@ -4,13 +4,13 @@ import re
 from contextlib import suppress
 
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.model.drafts import main_blocks
 from tightfit.model.keys import Keys
 from tightfit.model.model import Model
 from tightfit.ninfer.model import REPOSITORY, WEIGHTS_ID, NinferModel, Weights
 from tightfit.ninfer.planner import make_plan
-from tightfit.settings import Goal
 
 # The sizes in the published file, as its publisher lists them. That of vision is an estimate.
 _PUBLISHED = NinferModel(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.ninfer.budget import TRAINED_CONTEXT, Room
 from tightfit.ninfer.concessions import LADDER, candidates, list_concessions
@@ -16,7 +17,7 @@ from tightfit.plan.messages import explain_shortfall, overrun_warning
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import ram_capacity, vram_capacities
 from tightfit.plan.search import last_true
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 _CONTEXT_STEP = 1024
 

@@ -7,13 +7,13 @@ from tightfit.doctor.rules.case import Case
 from tightfit.doctor.rules.speed import model_on_windows_drive
 from tightfit.doctor.rules.starting import broken_continuation, open_to_network
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.ninfer.budget import reservation_for
 from tightfit.ninfer.defaults import requested_settings
 from tightfit.ninfer.failures import SAVINGS
 from tightfit.ninfer.model import NinferModel
 from tightfit.ninfer.platform import best_card, card_obstacle
-from tightfit.settings import Goal
 from tightfit.units import MiB, format_size
 
 # An RTX 5080's owner had about this much less than a desktop's usual share leaves.

@@ -7,6 +7,7 @@ from tightfit.engine.catalogue import ChosenEngine, named_driver
 from tightfit.engine.embedded import EmbeddedDriver
 from tightfit.engine.flags import Flag
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.machine.probe import probe
 from tightfit.model.model import Model
@@ -19,7 +20,6 @@ from tightfit.ninfer.recovery import recover
 from tightfit.plan.calibration import Calibration
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.runtime.survey import Setup, Survey, allowed
-from tightfit.settings import Goal
 from tightfit.units import MiB
 
 # For where NVML does not answer, as in some containers. A failed start corrects it.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.plan.budget import budget_for
 from tightfit.plan.caches import CELL_STEP, checkpoint_bytes
@@ -11,7 +12,7 @@ from tightfit.plan.defaults import pinned_names, requested_settings
 from tightfit.plan.placement import Placer
 from tightfit.plan.rig import Rig
 from tightfit.plan.search import last_true
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 from tightfit.units import GiB, MiB
 
 SHORTEST_CONTEXT = 1024

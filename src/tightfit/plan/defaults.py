@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.knob import Group
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
@@ -14,7 +15,7 @@ from tightfit.plan.caches import CELL_STEP, block_values, draft_settings
 from tightfit.plan.devices import check_split
 from tightfit.plan.expert_cache import readers_for, smallest_expert_cache
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import KNOBS, Goal, Settings, with_groups
+from tightfit.settings import KNOBS, Settings, with_groups
 from tightfit.units import GiB, MiB, format_size, round_up
 
 _DRAFT_TOKENS = {"draft-mtp": 2, "draft-simple": 3}

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.plan.layout import model_gpu_count
 from tightfit.plan.plan import Capabilities
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 CHOOSING = ("devices", "split_mode", "main_gpu", "draft_devices")
 

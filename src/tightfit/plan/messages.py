@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
 from tightfit.parsers import flag_in
 from tightfit.plan.plan import RAM, Capabilities, Plan
 from tightfit.plan.rig import vram_capacities
-from tightfit.settings import KNOBS, Goal, as_flags
+from tightfit.settings import KNOBS, as_flags
 from tightfit.units import MiB, format_size
 
 _SLOW_DISK = 300e6

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.plan.choice import choose, longest_context, most_frugal, set_out
 from tightfit.plan.overrun import COSTLY_PINS, fitted
 from tightfit.plan.rig import Rig
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 Change = dict[str, Any]
 

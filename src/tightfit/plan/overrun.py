@@ -5,13 +5,14 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from tightfit.goal import Goal
 from tightfit.knob import Cost, Group
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.plan.choice import SHORTEST_CONTEXT, choose, most_frugal
 from tightfit.plan.placement import Placer
 from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig, ram_capacity, vram_capacities
-from tightfit.settings import KNOBS, Goal, Settings, costing, with_groups
+from tightfit.settings import KNOBS, Settings, costing, with_groups
 from tightfit.units import MiB
 
 # Windows can move this much of the desktop's own out of the card. A P2000's owner ran at full

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from tightfit.goal import Memory
 from tightfit.plan.budget import budget_for
 from tightfit.plan.expert_cache import smallest_expert_cache
 from tightfit.plan.layout import HOST, draft_device, layout_of
 from tightfit.plan.plan import Budget
 from tightfit.plan.rig import Rig
 from tightfit.plan.vram import fill_gpus, with_all_dense_layers
-from tightfit.settings import Memory, Settings
+from tightfit.settings import Settings
 from tightfit.units import MiB
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.model.shape import Shape
 from tightfit.plan.budget import budget_for
@@ -33,7 +34,7 @@ from tightfit.plan.plan import Capabilities, Plan
 from tightfit.plan.rig import Rig, as_loaded_by, pinnable, ram_capacity, vram_capacities
 from tightfit.plan.speed import Timing
 from tightfit.plan.turn import MIXES, USUAL_MIX
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 
 def make_plan(

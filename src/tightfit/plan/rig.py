@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from tightfit.goal import Goal, Memory
 from tightfit.machine.machine import Gpu, Machine
 from tightfit.model.shape import Shape
 from tightfit.plan.calibration import Calibration
 from tightfit.plan.plan import PINNED, RAM, Capabilities
-from tightfit.settings import Goal, Memory
 from tightfit.units import GiB, MiB
 
 # Left free for the desktop's ups and downs and the allocator's luck. Windows does not fail when

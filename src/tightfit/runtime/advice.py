@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from tightfit.families import all_families
+from tightfit.goal import Goal
 from tightfit.model.drafts import main_blocks
 from tightfit.model.model import Model
 from tightfit.model.precision import bits_per_weight, shrunk, size_without_drafts
 from tightfit.plan.plan import Plan
 from tightfit.plan.search import last_true
 from tightfit.runtime.survey import Setup, Survey, plan_elsewhere, survey
-from tightfit.settings import Goal
 from tightfit.units import GiB
 
 _STEP = 0.05  # bits a weight

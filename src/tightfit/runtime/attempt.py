@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tightfit.goal import Goal
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.model.companions import with_companions
 from tightfit.model.drafts import main_blocks
 from tightfit.model.keys import Keys
@@ -15,7 +16,6 @@ from tightfit.plan.export import plan_json
 from tightfit.plan.plan import Plan
 from tightfit.plan.recommendation import Contender, Recommendation, recommend
 from tightfit.runtime.advice import Planner
-from tightfit.settings import Goal
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 from tightfit.conversations.origin import model_fingerprint
 from tightfit.conversations.store import Store
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, Settings, as_flags
+from tightfit.settings import Settings, as_flags
 
 _RECENT = 200
 

@@ -7,10 +7,11 @@ from typing import Any
 from tightfit.engine.flags import Flag, flags_carry_scales
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.model.model import Model
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Setup
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 
 def for_the_engine_alone(goal: Goal) -> Goal:

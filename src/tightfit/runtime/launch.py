@@ -14,6 +14,7 @@ from tightfit.engine.failures import EngineFailure
 from tightfit.engine.process import STILL_SECONDS_AT_START, Engine
 from tightfit.errors import DoesNotFit, EngineError
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.model.model import Model
 from tightfit.model.shape import shape_of
 from tightfit.native.job import Job
@@ -27,7 +28,6 @@ from tightfit.runtime.companions import apply_adapters, check_drafting
 from tightfit.runtime.recovery import NO_ROTATION
 from tightfit.runtime.shortage import lacks_memory
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from tightfit.conversations.store import Store
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import BadInput, DoesNotFit
 from tightfit.families import open_file
+from tightfit.goal import Goal, Memory
 from tightfit.model.companions import with_companions
 from tightfit.model.model import Model, Role, role_of
 from tightfit.plan.plan import Plan
@@ -21,7 +22,7 @@ from tightfit.runtime.launch import Listener, Running, launch
 from tightfit.runtime.profiles.apply import tuned_goal
 from tightfit.runtime.shortage import after_running_out
 from tightfit.runtime.survey import Setup, Survey, survey
-from tightfit.settings import Goal, Memory, Settings
+from tightfit.settings import Settings
 
 SHORTAGE_SECONDS = 600
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from tightfit.engine.catalogue import official_builds
 from tightfit.engine.failures import EngineFailure
+from tightfit.goal import Goal
 from tightfit.plan.caches import block_values
 from tightfit.plan.defaults import pinned_names
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.shortage import with_less_memory, with_smaller_pool
 from tightfit.runtime.survey import survey
-from tightfit.settings import Goal
 
 NO_ROTATION = "LLAMA_ATTN_ROT_DISABLE"
 _UNEXPLAINED = ("engine-aborted", "gpu-fault", "device-lost", "unknown")

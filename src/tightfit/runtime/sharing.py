@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tightfit.errors import DoesNotFit
+from tightfit.goal import Goal, Memory
 from tightfit.plan.plan import Plan
 from tightfit.plan.rig import capacity_of
 from tightfit.runtime.loader import Loader
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, Memory
 from tightfit.units import MiB, format_size
 
 VRAM_RETURN_SECONDS = 15.0  # a driver frees a process's memory some time after its end

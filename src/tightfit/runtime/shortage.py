@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tightfit.engine.failures import EngineFailure
+from tightfit.goal import Goal
 from tightfit.model.shape import shape_of
 from tightfit.plan.expert_cache import smallest_expert_cache
 from tightfit.plan.plan import PINNED, RAM, Plan
 from tightfit.plan.rig import pinnable
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.survey import survey
-from tightfit.settings import Goal
 from tightfit.units import MiB, format_size
 
 MOST_REPLANS = 3

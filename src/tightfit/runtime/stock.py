@@ -5,6 +5,7 @@ from typing import Any
 
 from tightfit.errors import TightfitError
 from tightfit.files.progress import SILENT
+from tightfit.goal import Goal
 from tightfit.model.local import LocalModel, Say, total_size
 from tightfit.model.locate import local_models
 from tightfit.model.model import Model, Role, role_of
@@ -12,7 +13,6 @@ from tightfit.model.own import OwnModel
 from tightfit.model.store import store_folder
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Setup, Survey, survey
-from tightfit.settings import Goal
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Protocol
 from tightfit.engine.catalogue import ChosenEngine
 from tightfit.engine.failures import EngineFailure
 from tightfit.engine.flags import Flag
+from tightfit.goal import Goal
 from tightfit.machine.machine import Machine
 from tightfit.model.model import Model
 from tightfit.plan.calibration import Calibration
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.runtime.attempt import Attempt
 from tightfit.runtime.survey import Setup, Survey
-from tightfit.settings import Goal
 
 
 class Strategy(Protocol):

@@ -8,6 +8,7 @@ from tightfit.conversations.origin import Origin, origin_of
 from tightfit.engine.driver import Description, Driver
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.machine.devices import is_integrated, usable_gpus
 from tightfit.machine.file import read_machine
 from tightfit.machine.machine import Gpu, Machine
@@ -16,7 +17,7 @@ from tightfit.model.model import Model
 from tightfit.plan.devices import CHOOSING, with_chosen_gpus
 from tightfit.plan.plan import Capabilities, Plan
 from tightfit.runtime.measurements import Measurements
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 
 RPC_WARNING = (
     "RPC has no authentication or encryption: whoever can reach a worker can take it over. "

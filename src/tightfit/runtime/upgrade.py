@@ -4,11 +4,11 @@ import sys
 
 from tightfit.engine.install import Build, installed, next_build
 from tightfit.errors import BadInput
+from tightfit.goal import Goal
 from tightfit.machine.nvml import nvidia_cards
 from tightfit.machine.probe import probe
 from tightfit.native.library import library_obstacle
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal
 
 
 def better_build(survey: Survey, goal: Goal) -> tuple[str, Build] | None:

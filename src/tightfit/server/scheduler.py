@@ -9,12 +9,12 @@ from typing import Any, ParamSpec
 
 from tightfit.engine.client import EngineLost, EngineRefusal
 from tightfit.errors import TightfitError
+from tightfit.goal import Memory
 from tightfit.model.model import Role
 from tightfit.runtime.sharing import NOTHING, SharedMemory, size_of, to_evict
 from tightfit.runtime.survey import Survey
 from tightfit.server.refusal import Refusal, describe_bug
 from tightfit.server.runner import TICK_SECONDS, Runner, RunnerState
-from tightfit.settings import Memory
 
 _MOST_ENGINES = 3  # that one request may see end before it reaches one
 _KINDS = {"chat": "a chat model", "embedding": "an embedding model", "rerank": "a reranker"}

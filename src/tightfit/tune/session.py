@@ -9,6 +9,7 @@ from functools import partial
 from tightfit.engine.failures import EngineFailure
 from tightfit.errors import EngineError, TightfitError
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.measure.connect import engine_target
 from tightfit.measure.runner import WorkloadRunner
 from tightfit.measure.waiting import watched
@@ -19,7 +20,6 @@ from tightfit.runtime.profiles.candidates import QUALITY, Candidates, values_of
 from tightfit.runtime.profiles.matching import place_of, profile_terms
 from tightfit.runtime.profiles.profile import Profile
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal
 from tightfit.tune.depth import LEFT_FREE
 from tightfit.tune.figures import figures_of
 from tightfit.tune.journal import Journal

@@ -6,11 +6,12 @@ from dataclasses import replace
 from tightfit.doctor.finding import Finding, Severity
 from tightfit.doctor.outcome import PLACEMENT, budget_of
 from tightfit.doctor.rules.case import Case
+from tightfit.goal import Goal
 from tightfit.plan.layout import HOST, layout_of
 from tightfit.plan.overrun import desktop_gives_up
 from tightfit.plan.rig import Rig, vram_capacities
 from tightfit.plan.vram import fill_gpus
-from tightfit.settings import Goal, Settings
+from tightfit.settings import Settings
 from tightfit.units import MiB, format_size
 
 _WORTH_MOVING = 768 * MiB

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tightfit.goal import Goal
 from tightfit.knob import Affects, Group
 from tightfit.plan.defaults import pinned_names
 from tightfit.plan.plan import Plan
@@ -23,7 +24,7 @@ from tightfit.runtime.profiles.candidates import (
 from tightfit.runtime.profiles.matching import Say, limits_of, profiles_of, what_changed
 from tightfit.runtime.profiles.profile import Profile
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Goal, affecting, as_flags, members, with_groups
+from tightfit.settings import affecting, as_flags, members, with_groups
 from tightfit.units import MiB, format_size
 
 _SAME_VRAM = 64 * MiB

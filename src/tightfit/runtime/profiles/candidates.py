@@ -7,11 +7,12 @@ from typing import Any
 
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.goal import Goal
 from tightfit.knob import Affects
 from tightfit.parsers import ALL_LAYERS
 from tightfit.plan.plan import Plan
 from tightfit.runtime.survey import Survey
-from tightfit.settings import KNOBS, Goal, Settings, affecting
+from tightfit.settings import KNOBS, Settings, affecting
 from tightfit.units import MiB
 
 Candidate = Mapping[str, Any]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tightfit.goal import Goal
 from tightfit.knob import Affects
 from tightfit.plan.defaults import pinned_names
 from tightfit.runtime import facts
@@ -18,7 +19,7 @@ from tightfit.runtime.profiles.candidates import (
 )
 from tightfit.runtime.profiles.profile import Profile, stored_profiles
 from tightfit.runtime.survey import Survey
-from tightfit.settings import KNOBS, Goal, affecting, spell
+from tightfit.settings import KNOBS, affecting, spell
 from tightfit.units import MiB
 
 Say = Callable[[str], None]
