@@ -196,7 +196,7 @@ def test_a_truncated_model_is_a_finding(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "codes", "door"),
+    ("options", "codes", "listen"),
     [
         ("--gpus all -p 9000:8080", {"open-to-network"}, "--port 9000"),
         ("--gpus all -dp 9000:8080", {"open-to-network"}, "--port 9000"),

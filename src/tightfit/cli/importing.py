@@ -136,7 +136,7 @@ def _with_script(
             "TIGHTFIT_API_KEY."
         )
     rewrite = verdict.rewrite
-    if allow_anyone or typed["api_key"] or typed["host"]:  # the user has seen to the door
+    if allow_anyone or typed["api_key"] or typed["host"]:  # the user has decided who may connect
         left_out = tuple(each for each in rewrite.left_out if each.code != "open-to-network")
         rewrite = replace(rewrite, listen=launch.listen, left_out=left_out)
     remarks = [each.message for each in verdict.findings if each.code == "broken-continuation"]

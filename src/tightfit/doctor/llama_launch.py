@@ -1,4 +1,4 @@
-"""A llama.cpp command as a Launch."""
+"""Read a llama.cpp command."""
 
 import re
 from collections.abc import Callable

@@ -41,7 +41,9 @@ LEFT_OUT = _by_flag(
         "it only tunes the engine, and a llama-server gets it after `--`": """
             --cpu-mask --cpu-range --cpu-strict --prio --poll --cpu-mask-batch --cpu-range-batch
             --cpu-strict-batch --prio-batch --poll-batch --numa --no-host --check-tensors --perf
-            --checkpoint-min-step --tags""",
+            --checkpoint-min-step --tags --threads-draft --threads-batch-draft --cpu-mask-draft
+            --cpu-range-draft --cpu-strict-draft --prio-draft --poll-draft --cpu-mask-batch-draft
+            --cpu-strict-batch-draft --prio-batch-draft --poll-batch-draft --draft-p-split""",
         "it is for llama-cli's terminal": """
             --color --display-prompt --show-timings --simple-io --single-turn --multiline-input
             --escape""",

@@ -1,4 +1,4 @@
-"""Put a safetensors model on a shelf, as GGUF."""
+"""Put a safetensors model in the store, as GGUF."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""What is on the store's shelves, unfinished downloads included, and how one is removed."""
+"""What is in the store, unfinished downloads included, and how one is removed."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ class OwnModel(LocalModel):
     tool: str = TIGHTFIT
     model_folder: ModelFolder
     entry: ModelRecord | None = None  # none for what the record does not list
-    places: frozenset[str] = frozenset()  # its folders on the shelf, some perhaps shared
+    places: frozenset[str] = frozenset()  # its folders in the store, some perhaps shared
     is_unfinished: bool = False
 
     @property

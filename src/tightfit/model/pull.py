@@ -140,7 +140,8 @@ def _verify(model_folder: ModelFolder, entry: ModelRecord, spec: str, progress: 
         present = [file for file in entry.files if model_folder.path(file).exists()]
         found = {file: sha256_of(model_folder.path(file), progress) for file in present}
     if damage := [
-        f"{model_folder.path(file)} is damaged: its SHA-256 is {checksum}, and should be {file.sha256}.\n"
+        f"{model_folder.path(file)} is damaged: its SHA-256 is {checksum}, "
+        f"and should be {file.sha256}.\n"
         for file, checksum in found.items()
         if checksum != file.sha256
     ]:

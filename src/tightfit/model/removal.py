@@ -57,7 +57,7 @@ def _matches(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
 
 
 def _at(path: Path, models: Sequence[LocalModel]) -> list[LocalModel]:
-    """Find a model by one of its shards, by its shelf, or by the folder it was converted from."""
+    """Find a model by one of its shards, by its folder, or by the folder it was converted from."""
     real = os.path.realpath(path)
     model_folders = (real, os.path.realpath(ModelFolder.of_folder(path).folder))
     return [

@@ -1,4 +1,4 @@
-"""The models that tightfit keeps: a shelf for each repository or converted folder.
+"""The models that tightfit keeps: a folder for each repository or converted folder.
 
     models/org--repo/record.json
     models/org--repo/Q4_K_M@<fingerprint of the content>/name.gguf
@@ -33,7 +33,7 @@ _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|
 
 @dataclass(frozen=True)
 class StoredFile:
-    path: str  # relative to the shelf
+    path: str  # relative to the model's folder
     size: int
     sha256: str
 

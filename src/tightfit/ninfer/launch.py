@@ -1,4 +1,4 @@
-"""A ninfer-serve command as a Launch, and what NInfer would make of it."""
+"""Read a ninfer-serve command, and work out what NInfer would make of it."""
 
 from dataclasses import replace
 from itertools import pairwise

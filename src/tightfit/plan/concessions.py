@@ -26,7 +26,7 @@ class ConcessionRule:
         return set(self.steps[0])
 
     def options(self, shape: Shape, settings: Settings, requested: Settings) -> list[Settings]:
-        """`settings` with the wished values, and then with each step that the model allows."""
+        """Return `settings` with the requested values, and then with each step that is allowed."""
         steps = [{name: getattr(requested, name) for name in self.names}, *self.steps]
         steps = steps if self.applies(shape) else steps[:1]
         changed = (replace(settings, **step) for step in steps)

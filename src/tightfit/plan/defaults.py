@@ -1,4 +1,4 @@
-"""The settings that a goal would get on a machine with memory to spare."""
+"""The defaults, and so the settings that a goal would get with memory to spare."""
 
 import math
 from collections.abc import Mapping

@@ -88,7 +88,7 @@ def fastest(watch: Stopwatch, fitting: Settings, requested: Settings) -> Setting
 
 
 def _values(placer: Placer, rule: ConcessionRule, fitting: Settings, requested: Settings) -> Values:
-    """Return what is open of a sacrifice's steps, the best first."""
+    """Return what is open of a rule's steps, the best first."""
     is_open = not rule.names & placer.pinned
     options = rule.options(placer.rig.shape, fitting, requested) if is_open else [fitting]
     return [{name: getattr(each, name) for name in rule.names} for each in options]

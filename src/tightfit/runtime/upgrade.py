@@ -1,4 +1,4 @@
-"""When another build of the engine would serve better."""
+"""When another build of the engine would serve better, and what to say once it is installed."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""The gateway: the one door to the engine."""
+"""The gateway: the clients' only way to the engine."""

@@ -32,7 +32,7 @@ _RECENT_SECONDS = 300
 
 
 class SlotPool:
-    """The slots of one engine. Without a keeper, nothing is saved."""
+    """The slots of one engine. Without a slot cache, nothing is saved."""
 
     def __init__(
         self, engine: EngineClient, settings: Settings, slot_cache: SlotCache | None

@@ -76,7 +76,7 @@ def _is_ready() -> bool:
         import msvcrt
 
         try:
-            return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(sys.stdin.fileno()))[0] > 0
+            return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(sys.stdin.fileno()))[0])
         except OSError:  # a file, NUL, or a pipe that has ended
             return True
     return bool(select.select([sys.stdin], [], [], 0)[0])

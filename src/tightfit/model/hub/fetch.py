@@ -1,4 +1,4 @@
-"""Bring `org/repo[:QUANT]` onto its shelf, or describe it as if it were there."""
+"""Bring `org/repo[:QUANT]` into the store, or describe it as if it were there."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ LONG_DOWNLOAD = 2 * GiB
 
 
 def fetch(spec: HubSpec, model_folder: ModelFolder, progress: Progress) -> ModelRecord:
-    """Download whatever the shelf lacks of the newest revision."""
+    """Download whatever the store lacks of the newest revision."""
     repository = open_repository(spec)
     offer = _offer(repository)
     if not offer.models:
