@@ -221,6 +221,7 @@ def test_a_key_is_asked_for_and_a_killed_server_is_forgotten(tiny, fresh_home):
     ("arguments", "cause"),
     [
         (("Hi", "-f", "missing.txt"), "Cannot read missing.txt"),
+        (("Hi", "-f", "~$draft.txt"), "Cannot read ~$draft.txt"),
         (("Hi", "-f", sys.executable), "is not a text file"),
         (("Hi", "-f", "-"), "Standard input is empty"),
         (("Hi", "--continue"), "No chat with this model is saved"),

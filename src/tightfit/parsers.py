@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.errors import BadInput
+from tightfit.home import expand_user
 from tightfit.units import MiB, parse_tokens
 
 ALL_LAYERS, INT32 = 999, 2**31 - 1
@@ -148,8 +149,8 @@ def file(text: str) -> str:
 
 
 def existing(text: str) -> Path | None:
-    with suppress(OSError, RuntimeError):  # too long for a path, or an unknown ~user
-        return path.absolute() if (path := Path(text).expanduser()).exists() else None
+    with suppress(OSError):  # too long for a path
+        return path.absolute() if (path := expand_user(text)).exists() else None
     return None
 
 

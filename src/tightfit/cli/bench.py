@@ -15,6 +15,7 @@ from tightfit.cli.options import Parsed, Request
 from tightfit.cli.starting import loader_for, offer_better_engine, say, verbose_option
 from tightfit.cli.sweeps import sweep, sweep_options, with_switch_values
 from tightfit.errors import BadInput
+from tightfit.home import expand_user
 from tightfit.measure import corpus
 from tightfit.measure.bench import Bench
 from tightfit.measure.compare import compare as compare_runs
@@ -92,7 +93,7 @@ def bench(
     if listing:
         return _list_runs(as_json or output == "json")
     if report:
-        _check_report(report := report.expanduser())
+        _check_report(report := expand_user(report))
     other = find_run(compare) if compare is not None else None
     run = find_run(stored) if stored else _measure(values)
     comparisons = compare_runs(run.results, other.results) if other else []
@@ -139,7 +140,7 @@ def _list_runs(as_json: bool) -> None:
 def _measure(values: dict[str, Any]) -> Run:
     """Stored after each result, so that Ctrl-C loses only the one under way."""
     ids, suites = values.pop("ids"), [*chain(*values.pop("suite"))]
-    ids = ids and read_ids(ids.expanduser())
+    ids = ids and read_ids(expand_user(ids))
     workloads = choose_workloads(
         *(values.pop("n_prompt"), values.pop("n_gen"), [*chain(*values.pop("pairs"))]),
         *(values.pop("n_depth") or [0], suites, ids.name if ids else corpus.NAME),

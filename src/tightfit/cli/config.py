@@ -10,6 +10,7 @@ import click
 from tightfit.cli.lineup import ModelEntry
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
+from tightfit.home import expand_user
 from tightfit.parsers import scaled_paths, write_adapters
 from tightfit.settings import KNOBS
 from tightfit.toml import read_toml
@@ -127,7 +128,7 @@ class _Reader:
             raise BadInput(
                 f"{text!r} has a control character. Put a Windows path in single quotes."
             )
-        beside = self._folder / Path(text).expanduser()
+        beside = self._folder / expand_user(text)
         is_path = name not in ("model", "draft_model", "engine") or text.lower().endswith(
             model_endings()
         )

@@ -12,6 +12,7 @@ from tightfit.conversations.index import Listed
 from tightfit.conversations.listing import conversation_json, store_json
 from tightfit.conversations.store import DEFAULT_QUOTA, Store, default_folder
 from tightfit.errors import BadInput, TightfitError
+from tightfit.home import expand_user
 from tightfit.report.conversations import conversation_lines
 from tightfit.units import parse_size
 
@@ -94,7 +95,7 @@ def export(id: str, folder: Path | None) -> None:
 
 def _open(folder: Path | None) -> Store:
     chosen = click.get_current_context().obj or folder
-    if chosen and not chosen.expanduser().is_dir():
+    if chosen and not expand_user(chosen).is_dir():
         raise BadInput(f"There is no folder {chosen}. Check --conversations-dir.")
     store = Store(chosen or default_folder())
     store.tidy()

@@ -23,6 +23,7 @@ from tightfit.doctor.secrets import cleaned
 from tightfit.doctor.suggestion import suggested_words
 from tightfit.errors import BadInput
 from tightfit.goal import Goal
+from tightfit.home import expand_user
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
 from tightfit.model.model import Model
@@ -50,10 +51,10 @@ def doctor(
     FILE is read and never run; - or a pipe gives it on standard input. The exit status is 1 if an
     error is found.
     """
-    source, machine = open_source(file), machine and machine.expanduser()
+    source, machine = open_source(file), machine and expand_user(machine)
     model = locate(spec, download=False) if spec else None
     if source is None:
-        conversations = (folder or default_folder()).expanduser().absolute()
+        conversations = expand_user(folder or default_folder()).absolute()
         checkup = (
             check_described(read_machine(machine))
             if machine

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tightfit.cli.lineup import ModelEntry
@@ -21,6 +20,7 @@ from tightfit.doctor.scripts.llama_bench import BENCH
 from tightfit.doctor.secrets import without_keys
 from tightfit.errors import BadInput
 from tightfit.families import family_of
+from tightfit.home import expand_user
 from tightfit.model.locate import locate
 from tightfit.report.findings import left_out_lines
 from tightfit.runtime.survey import parse_workers
@@ -34,7 +34,7 @@ _PIPE_SECONDS = 2  # for a first byte: a pipe may be left open by a caller that 
 def open_source(file: str | None) -> Source | None:
     """None if there is no file, and nothing is piped in."""
     if file not in (None, "-"):
-        path = Path(str(file)).expanduser()
+        path = expand_user(str(file))
         return read_source(read_text(path), path)
     if file is None and not _is_piped():
         return None

@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 from collections import deque
-from pathlib import Path
 
 import click
 
@@ -13,6 +12,7 @@ from tightfit.engine.known_flags import SPELLINGS, KnownFlag
 from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, OWNED, REFUSED
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
+from tightfit.home import expand_user
 from tightfit.parsers import flag_in, is_scale
 from tightfit.settings import KNOBS
 from tightfit.text import read_text
@@ -147,7 +147,7 @@ class _CommandLine:
 
     def _key_file(self, name: str) -> None:
         try:
-            lines = [line.strip() for line in read_text(Path(name).expanduser()).splitlines()]
+            lines = [line.strip() for line in read_text(expand_user(name)).splitlines()]
         except BadInput as error:
             self.problems.append(f"--api-key-file: {error}")
             return

@@ -10,6 +10,7 @@ import click
 from tightfit.engine.catalogue import named_driver
 from tightfit.errors import BadInput
 from tightfit.goal import Goal
+from tightfit.home import expand_user
 from tightfit.model.companions import with_companions
 from tightfit.model.locate import locate
 from tightfit.model.model import Model, load_projector
@@ -153,7 +154,7 @@ class Request:
             mix=values["mix"],
             force=values["force"],
         )
-        projector = Path(values["mmproj"]).expanduser() if values["mmproj"] else None
+        projector = expand_user(values["mmproj"]) if values["mmproj"] else None
         setup = Setup(values["engine"], tuple(dict.fromkeys(sum(values["rpc"], ()))))
         return cls(values["model"], projector, goal, setup, not values["no_profile"])
 

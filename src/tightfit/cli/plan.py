@@ -13,6 +13,7 @@ from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import say
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
 from tightfit.goal import Goal
+from tightfit.home import expand_user
 from tightfit.model.model import load_projector
 from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
@@ -42,7 +43,7 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         raise BadInput("--check asks this machine's engine. Leave out --machine.")
     request = Request.of(shared)
     goal, setup = replace(request.goal, saves_conversations=not emit), request.setup
-    planner, compares = Planner(setup, machine and machine.expanduser()), not (emit or check)
+    planner, compares = Planner(setup, machine and expand_user(machine)), not (emit or check)
     try:
         model = request.open_model(download=False)
     except TightfitError as error:  # which may concern only a repository's default file

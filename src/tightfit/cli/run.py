@@ -15,6 +15,7 @@ from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import can_ask, loader_for, offer_better_engine, say, verbose_option
 from tightfit.conversations.store import open_store
 from tightfit.errors import BadInput
+from tightfit.home import expand_user
 from tightfit.runtime.loader import Loader
 from tightfit.server.access import given_keys
 from tightfit.terminal.answer import print_answer, print_answer_as_json
@@ -119,7 +120,7 @@ def _system_prompt(values: dict[str, Any]) -> str | None:
     if file and text is not None:
         raise BadInput("There are two system prompts. Give --system or --system-prompt-file.")
     if file:
-        return read_text(Path(file).expanduser()).strip()
+        return read_text(expand_user(file)).strip()
     return None if text is None else decode_argument(text, "The system prompt")
 
 

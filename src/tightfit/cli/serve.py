@@ -1,7 +1,6 @@
 """`tightfit serve`."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +15,7 @@ from tightfit.cli.options import LOOPBACK, Parsed, shared_options
 from tightfit.cli.starting import say, verbose_option
 from tightfit.conversations.store import open_store
 from tightfit.errors import BadInput
+from tightfit.home import expand_user
 from tightfit.plan.export import plan_json
 from tightfit.server.access import Access, given_keys, parse_origin
 from tightfit.server.gateway import Gateway
@@ -98,7 +98,7 @@ def _entries(
     if entry:
         raise BadInput("--entry chooses among the commands of a script. Name that with --from.")
     if config:
-        return read_config(Path(config).expanduser(), serve)
+        return read_config(expand_user(config), serve)
     if entries := [ModelEntry({"model": each}, (each,)) for each in models] or stored_entries(say):
         return {}, entries
     raise click.UsageError(

@@ -22,7 +22,7 @@ from tightfit.conversations.lineage import Lineage
 from tightfit.conversations.reconcile import listed, reconcile
 from tightfit.conversations.tokens import Tokens
 from tightfit.errors import BadInput
-from tightfit.home import home
+from tightfit.home import expand_user, home
 from tightfit.units import GiB, format_size
 
 DEFAULT_QUOTA = 20 * GiB
@@ -37,7 +37,7 @@ class Store:
     """Its methods block, and raise OSError when the disk fails them."""
 
     def __init__(self, folder: Path, quota: int = DEFAULT_QUOTA) -> None:
-        self.folder, self.quota = folder.expanduser().absolute(), quota
+        self.folder, self.quota = expand_user(folder).absolute(), quota
         self._threads = threading.Lock()
         self._processes = FileLock(self.folder / "index.lock", mode=0o600)
 

@@ -11,6 +11,7 @@ from tightfit.engine.install import installed
 from tightfit.engine.llama_server import LlamaServerDriver
 from tightfit.errors import BadInput, TightfitError
 from tightfit.families import Family, all_families, family_of, family_of_file, family_of_program
+from tightfit.home import expand_user
 from tightfit.machine.devices import usable_gpus
 
 
@@ -38,7 +39,7 @@ def named_driver(name: str) -> Driver:
         return EmbeddedDriver()
     if known := next((driver for driver in all_drivers() if driver.name == name), None):
         return known
-    path = Path(name).expanduser().absolute()
+    path = expand_user(name).absolute()
     inside = [path / place for family in all_families() for place in family.places]
     for place in inside if path.is_dir() else [path]:
         if found := shutil.which(str(place)) or shutil.which(f"{place}.exe"):

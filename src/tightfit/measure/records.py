@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.errors import BadInput
-from tightfit.home import home
+from tightfit.home import expand_user, home
 from tightfit.measure.result import Result
 from tightfit.stored import read_json, write_json
 from tightfit.text import read_text
@@ -51,7 +51,7 @@ def find_run(name: str) -> Run:
     """`last`, a file, or any part of an ID."""
     stored = stored_runs()
     found = stored[-1:] if name == "last" else [path for path in stored if name in path.stem]
-    if name != "last" and (path := Path(name).expanduser()).is_file():
+    if name != "last" and (path := expand_user(name)).is_file():
         found = [path]
     if len(found) != 1 or not name:
         fault = f"{len(found)} stored runs match" if found else "No stored run or file matches"

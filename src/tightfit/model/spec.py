@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, unquote
 
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
+from tightfit.home import expand_user
 
 ON_MODELSCOPE = "ms://"
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
@@ -65,9 +66,9 @@ def missing(text: str) -> BadInput:
 
 def existing_path(text: str) -> Path | None:
     try:
-        path = Path(text).expanduser()
+        path = expand_user(text)
         return path if text.strip() and path.exists() else None
-    except (OSError, RuntimeError):  # too long or illegal as a path, or an unknown ~user
+    except OSError:  # too long or illegal as a path
         return None
 
 

@@ -2,9 +2,9 @@
 
 import base64
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from tightfit.errors import BadInput
+from tightfit.home import expand_user
 from tightfit.server.apis.chat import image_part
 from tightfit.server.pictures import LARGEST_PICTURE
 from tightfit.templates.content import Json, joined, labelled, user
@@ -26,11 +26,11 @@ class Attachments:
         self.documents.append((name, text.strip("\n")))
 
     def add_file(self, name: str) -> None:
-        self.add_text(name, read_text(Path(name).expanduser()))
+        self.add_text(name, read_text(expand_user(name)))
 
     def add_image(self, name: str) -> None:
         try:
-            with Path(name).expanduser().open("rb") as file:
+            with expand_user(name).open("rb") as file:
                 data = file.read(LARGEST_PICTURE + 1)
         except OSError as error:
             raise BadInput(f"Cannot read {name}: {error.strerror}. Check the path.") from error
