@@ -17,11 +17,14 @@ from tightfit import file_ops
 from tightfit.cli import tightfit
 from tightfit.errors import BadInput, TightfitError
 from tightfit.files.progress import SILENT
+from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import local_models, locate
 from tightfit.model.pull import pull
 from tightfit.model.store import ModelFolder
 from tightfit.runtime import stock
+from tightfit.runtime.loader import Loader
+from tightfit.server.record import recorded
 from tightfit.units import GiB
 
 MACHINES = Path(__file__).parents[1] / "examples/machines"
@@ -158,6 +161,28 @@ def test_nothing_is_removed_in_doubt(store, arguments, message):
     with pytest.raises(BadInput, match=message):
         run("models", "remove", *arguments)
     assert all(file.path.exists() for model in models for file in model.files)
+
+
+@pytest.mark.parametrize("path", [".", "tiny"])
+def test_a_path_is_not_taken_for_a_part_of_a_name(hub, tmp_path, monkeypatch, path):
+    hub.repos["org/tiny-1.5"] = {"m-Q4_0.gguf": SMALL}
+    locate("org/tiny-1.5")
+    (tmp_path / "tiny").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(BadInput, match=r"tightfit (stores|did not store)"):
+        removed(path)
+    assert list(removed("org/tiny-1.5")) == ["org/tiny-1.5:Q4_0"]
+
+
+def test_an_idle_servers_draft_model_stays(hub, dense):
+    hub.repos["org/draft"] = {"draft.gguf": dense.read_bytes()}
+    loader = Loader(replace(locate(str(dense)), draft_model=locate("org/draft")), Goal())
+    with (
+        recorded("http://127.0.0.1:1", [loader], pytest.fail),
+        pytest.raises(TightfitError, match="in use by the server"),
+    ):
+        removed("draft")
+    assert len(removed("draft")) == 1
 
 
 @posix

@@ -10,7 +10,7 @@ from tightfit.errors import BadInput
 from tightfit.model.removal import to_remove
 from tightfit.report.models import model_lines
 from tightfit.runtime.stock import stock_json, take_stock
-from tightfit.server.record import running_servers
+from tightfit.server.record import served_files
 from tightfit.units import format_size
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -52,8 +52,7 @@ def list_all(as_json: bool) -> None:
 @json_option
 def remove(names: tuple[str, ...], yes: bool, as_json: bool) -> None:
     """Remove models that tightfit downloaded or converted, and never another tool's."""
-    served = {model.path: each.url for each in running_servers(say) for model in each.models}
-    chosen = to_remove(names, served, say)
+    chosen = to_remove(names, served_files(say), say)
     described = ", ".join(f"{each.name} ({format_size(each.size)})" for each in chosen)
     if not (yes or can_ask()):
         raise BadInput(f"Nothing was removed. Add --yes to remove {described}.")

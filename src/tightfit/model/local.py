@@ -68,7 +68,7 @@ def named(text: str, models: Sequence[Local]) -> list[Local]:
     A text with a slash is a whole name, so that org/repo never finds org/repo-2.
     """
     wanted = text.strip().lower()
-    if not wanted:
+    if not any(map(str.isalnum, wanted)):  # "." is a folder, and a part of many names
         return []
     head, _, tag = wanted.rpartition(":")
 

@@ -16,7 +16,7 @@ from tightfit.model.store import ModelFolder
 def to_remove(names: Sequence[str], served: Mapping[str, str], say: Say) -> list[OwnModel]:
     """Return the models, or refuse all if one name is unknown, ambiguous or another tool's.
 
-    `served` has a server's address for each file that it offers. It may hold none of them open.
+    `served` has a server's address for each file that it loads. It may hold none of them open.
     """
     models = local_models(say)
     chosen: list[OwnModel] = []
@@ -46,7 +46,13 @@ def _matches(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
     if (path := existing_path(name)) and (found := _at(path, models)):
         return found
     if not (spec := hub_spec(name)):
-        return named(name, models)
+        found = named(name, models)
+        if path and found and name.lower() not in found[0].spellings:  # as after a shell's `*`
+            raise BadInput(
+                f"{name} is a file or folder here that tightfit did not store, so nothing was "
+                f"removed. If you mean {found[0].name}, give that whole name."
+            )
+        return found
     stored = [
         each
         for each in models

@@ -27,6 +27,7 @@ class ServedModel:
     path: str
     flags: dict[str, str]  # as `flags_of` gives them
     role: str = "chat"
+    draft: str | None = None  # the path of its draft model
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,7 @@ def flags_of(loader: Loader) -> dict[str, str]:
 def recorded(address: str, loaders: Iterable[Loader], say: Callable[[str], None]) -> Iterator[None]:
     """Keep a record of this server, and hold a lock that ends with the process however it ends."""
     url = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    models = [
-        ServedModel(each.name, str(each.model.path.resolve()), flags_of(each), each.role)
-        for each in loaders
-    ]
-    record = ServerRecord(url, socket.gethostname(), models)
+    record = ServerRecord(url, socket.gethostname(), list(map(_served, loaders)))
     path = _folder() / f"{secrets.token_hex(6)}.json"
     with ExitStack() as stack:
         stack.callback(_remove, path)
@@ -98,6 +95,22 @@ def running_servers(say: Callable[[str], None]) -> Iterator[ServerRecord]:
                 continue
             if record.host == socket.gethostname():
                 yield record
+
+
+def served_files(say: Callable[[str], None]) -> dict[str, str]:
+    """Return a server's address for the first file of each model and draft model in use."""
+    return {
+        path: record.url
+        for record in running_servers(say)
+        for model in record.models
+        for path in filter(None, (model.path, model.draft))
+    }
+
+
+def _served(loader: Loader) -> ServedModel:
+    model = loader.model
+    draft = str(model.draft_model.path.resolve()) if model.draft_model else None
+    return ServedModel(loader.name, str(model.path.resolve()), flags_of(loader), loader.role, draft)
 
 
 def _is_held(record: Path) -> bool:
