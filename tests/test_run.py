@@ -2,6 +2,7 @@ import json
 import os
 import re
 import select
+import shlex
 import subprocess
 import sys
 
@@ -180,6 +181,17 @@ def test_files_a_pipe_and_a_system_prompt_join_and_the_chat_goes_on(home, dense,
     assert (last_chat(home)["format"], last_chat(home)["system"]) == (1, "Be brief.")
     answers, _ = run(dense, "--lines", piped=b"one\n\ntwo\n")
     assert (len(answers), questions(home)) == (2, ["one", "two"])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX quoting and /dev/stdin")
+def test_a_file_arrives_once_however_it_is_named(home, dense, tmp_path):
+    (path := tmp_path / "Ann's note.txt").write_text("Plum", encoding="utf-8")
+    spellings = str(path), shlex.quote(str(path)), re.sub(r"([' ])", r"\\\1", str(path))
+    run(dense, "--lines", piped="".join(f"/file {each}\nWhy?\n" for each in spellings).encode())
+    assert questions(home) == ["Plum\n\nWhy?"] * 3
+    with path.open("rb") as file:
+        tightfit("run", dense, "Why?", "-f", "/dev/stdin", *BRIEF, stdin=file)
+    assert questions(home) == ["Plum\n\nWhy?"]
 
 
 def test_an_image_and_a_system_prompt_reach_the_model(server, dense, tmp_path):

@@ -62,7 +62,7 @@ def run(**values: Any) -> None:
     request, pipe, attachments = Request.of(values), Pipe(say, values["no_stdin"]), Attachments()
     prompt, system = _prompt(values), _system_prompt(values)
     for name in values["files"]:
-        if name == "-":
+        if name in ("-", "/dev/stdin"):  # which would otherwise give a redirected file twice
             attachments.add_text(NAME, pipe.read())
         else:
             attachments.add_file(name)

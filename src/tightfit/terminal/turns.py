@@ -1,10 +1,13 @@
 """A chat's turns and commands, from a person at a terminal or from the lines of a script."""
 
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from tightfit.errors import BadInput, TightfitError
+from tightfit.parsers import existing
 from tightfit.terminal.attachments import Attachments
 from tightfit.terminal.chat import Chat
 from tightfit.terminal.piped import NAME, Pipe
@@ -84,12 +87,21 @@ def _obey(chat: Chat, turn: str, say: Callable[[str], None], minds_typos: bool) 
         case ("/system", text) if text:
             chat.history.system = text
         case ("/file", path) if path:
-            chat.attachments.add_file(path.strip("'\""))  # as a terminal quotes a dropped file
+            chat.attachments.add_file(_unquoted(path))
         case ("/image", path) if path:
             chat.require_vision()
-            chat.attachments.add_image(path.strip("'\""))
+            chat.attachments.add_image(_unquoted(path))
         case (word, "") if minds_typos:
             raise BadInput(f"{word} is not a whole command. /help lists them.")
         case _:
             return False
     return True
+
+
+def _unquoted(path: str) -> str:
+    """Undo the quotes or the backslashes that a terminal gives a dropped file."""
+    if sys.platform != "win32" and not existing(path):
+        with suppress(ValueError):  # not one word
+            (word,) = shlex.split(path)
+            return word
+    return path.strip("'\"")
