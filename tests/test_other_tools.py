@@ -1,5 +1,6 @@
 """The models that Hugging Face, llama.cpp, LM Studio and Ollama have downloaded."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -254,6 +255,16 @@ def test_pull_keeps_to_a_copy_until_the_hub_has_another_file(user, hub, tool):
     hub.repos["o/r"]["m-Q8_0.gguf"], before = B, user.everything()
     assert pull("o/r:Q8_0", SILENT).model.path.read_bytes() == content("o/r:Q8_0") == B
     assert user.everything() == before
+
+
+def test_pull_describes_a_copy_as_it_does_a_download_and_names_what_it_lacks(user, hub):
+    hub.repos["o/r"] = {"m-Q8_0.gguf": A, "mmproj-F16.gguf": PROJECTOR}
+    user.lm_studio("o/r", {"m-Q8_0.gguf": A})
+    done = tightfit("pull", "o/r", "--json")
+    pulled = json.loads(done.stdout)
+    assert (pulled["quant"], len(pulled["revision"]), hub.sent) == ("Q8_0", 40, 0)
+    assert [file["sha256"] for file in pulled["files"]] == [hashlib.sha256(A).hexdigest()]
+    assert "lacks the repository's projector" in done.stderr
 
 
 def test_verify_checks_a_file_against_the_checksum_in_its_name(user):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,25 +12,29 @@ from tightfit.files.progress import Progress
 from tightfit.model.choose import first_offer
 from tightfit.model.locate import locate, resolve
 from tightfit.model.model import Model
-from tightfit.model.other_tools import copies_of
+from tightfit.model.other_tools import OWN_MODELS_ONLY, copies_of
 from tightfit.model.other_tools.foreign import ForeignModel, stated_checksum
 from tightfit.model.own import OwnModel
 from tightfit.model.spec import HubSpec
-from tightfit.model.store import ModelFolder, ModelRecord
+from tightfit.model.store import ModelFolder, ModelRecord, StoredFile
 
 if TYPE_CHECKING:
     from tightfit.model.hub.repository import RemoteFile
+
+_NO_PROJECTOR = (
+    "That copy lacks the repository's projector, so it cannot read images. For a complete copy "
+    f"in tightfit's store, set {OWN_MODELS_ONLY}=1 and pull it again."
+)
 
 
 @dataclass(frozen=True)
 class Pulled:
     model: Model
-    entry: ModelRecord | None  # none for GGUF files that are used where they lie
+    entry: ModelRecord | None  # none for GGUF files that were not compared with a hub's
 
     def to_json(self) -> dict[str, Any]:
         model, entry = self.model, self.entry
-        files = model.files
-        checksums = [file.sha256 for file in entry.files] if entry else [None] * len(files)
+        known = [file.sha256 or None for file in entry.files] if entry else []
         return {
             "path": str(model.path),
             "projector": str(model.projector.path) if model.projector else None,
@@ -38,7 +43,7 @@ class Pulled:
             "revision": entry.revision if entry else None,
             "files": [
                 {"path": str(file.path), "size": size_of(file.path), "sha256": checksum}
-                for file, checksum in zip(files, checksums, strict=False)
+                for file, checksum in zip_longest(model.files, known)
             ],
         }
 
@@ -92,12 +97,14 @@ def _current_copy(source: HubSpec, progress: Progress, verify: bool) -> Pulled |
     if not (copy := copies[0]).repo:
         return _in_place(copy, progress, verify)
     try:
-        files = open_repository(source).files
-        quant = source.quant or copy.quant
-        published = [files[name] for name in first_offer(files).choose(quant, source.repo).files]
+        repository = open_repository(source)
+        offer = first_offer(repository.files)
+        chosen = offer.choose(source.quant or copy.quant, source.repo)
     except TightfitError as error:
         progress.note(f"The copy from {copy.tool} is not compared with the hub's. {error}")
         return _in_place(copy, progress, verify)
+
+    published = [repository.files[name] for name in chosen.files]
 
     def is_same(path: Path, file: "RemoteFile") -> bool:
         if size_of(path) != file.size:
@@ -108,9 +115,21 @@ def _current_copy(source: HubSpec, progress: Progress, verify: bool) -> Pulled |
     for copy in copies:
         with suppress(OSError, BadInput):
             if len(copy.shards) == len(published) and all(map(is_same, copy.shards, published)):
-                return Pulled(copy.use(progress), None)
+                model = copy.use(progress)
+                if not model.projector and offer.projector(chosen, related=True):
+                    progress.note(_NO_PROJECTOR)
+                if verify:
+                    progress.note(f"SHA-256 verified: {len(published)} of {len(copy.files)} files.")
+                shards = tuple(map(_described, copy.shards, published))
+                return Pulled(
+                    model, ModelRecord(offer.selector(chosen), repository.revision, shards)
+                )
         progress.note(f"The copy from {copy.tool} is damaged or outdated, and is left as it is.")
     return None
+
+
+def _described(path: Path, file: "RemoteFile") -> StoredFile:
+    return StoredFile(str(path), file.size, "" if file.is_git_blob else file.checksum)
 
 
 def _in_place(copy: ForeignModel, progress: Progress, verify: bool) -> Pulled:
