@@ -13,7 +13,9 @@ from support import quantisations as made
 from support.command import tightfit
 from support.headers import QWEN_9B
 from support.hub import gguf_bytes, running_hub
+from support.other_tools import new_user
 from tightfit.cli.plan import plan as plan_command
+from tightfit.errors import TightfitError
 from tightfit.goal import Goal
 from tightfit.machine.file import read_machine
 from tightfit.model.hub import fetch, peek
@@ -224,10 +226,33 @@ def test_a_stored_model_is_marked_and_is_planned_without_the_hub(hub):
     comparison = compared("laptop8g").to_json()
     assert comparison["recommended"] == "Q8_0"
     assert [file["stored"] for file in comparison["files"]] == [True, False]
+    for hub.outage in (503, 403):  # the second is a firewall's
+        done = tightfit("plan", "org/repo", "--json")
+        assert done.returncode == 0 and json.loads(done.stdout)["fits"]
+        assert "other files are not compared" in done.stderr and str(hub.outage) in done.stderr
+
+
+def test_a_hub_that_is_down_is_asked_once_and_its_password_is_not_shown(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("//", "//me:sesame@"))
     hub.outage = 503
-    done = tightfit("plan", "org/repo", "--json")
-    assert done.returncode == 0 and json.loads(done.stdout)["fits"]
-    assert "other files are not compared" in done.stderr and "503" in done.stderr
+    with pytest.raises(TightfitError, match=f"^{hub.url} answered 503"):
+        printed("laptop8g", "org/repo")
+    assert len(hub.requests) == 1
+
+
+def test_other_tools_copies_are_marked_and_named_before_a_download(hub, monkeypatch, tmp_path):
+    files = hub.repos["org/repo"] = whole_files(("Q4_K_M", "Q6_K", "Q8_0"))
+    user = new_user(monkeypatch, tmp_path)
+    user.lm_studio("org/repo", {"model-Q6_K.gguf": files["model-Q6_K.gguf"]})
+    user.hugging_face("org/repo", {"model-Q8_0.gguf": files["model-Q8_0.gguf"][:-100]})
+    page = printed("laptop8g", "org/repo")
+    assert re.search(r"\d\nQ6_K .* default, stored by LM Studio\nQ8_0 .*\d  recommended\n", page)
+    assert "org/repo alone means Q6_K" in page and locate("org/repo").path.stem == "model-Q6_K"
+    monkeypatch.setattr(fetch, "LONG_DOWNLOAD", 2**20)
+    locate("org/repo:Q4_K_M", notes := Notes())
+    assert "You already have org/repo:Q6_K (from LM Studio). `tightfit plan" in notes[0]
+    rows = compared("laptop8g").to_json()["files"]
+    assert [row["stored_by"] for row in rows] == ["tightfit", "LM Studio", None]
 
 
 class Notes(list):

@@ -12,9 +12,11 @@ from tightfit.cli.llama_args import ModelCommand
 from tightfit.cli.options import Request, model_options
 from tightfit.cli.starting import say
 from tightfit.errors import BadInput, DoesNotFit, TightfitError
+from tightfit.files.web import Unreachable
 from tightfit.goal import Goal
 from tightfit.home import expand_user
 from tightfit.model.model import load_projector
+from tightfit.model.store import store_folder
 from tightfit.plan.export import plan_json
 from tightfit.report.plan import check_table, plan_lines, plan_page
 from tightfit.report.quantisations import shortlist_page
@@ -48,7 +50,11 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         model = request.open_model(download=False)
     except TightfitError as error:  # which may concern only a repository's default file
         with suppress(TightfitError):
-            if compares and (shortlist := _compare(request, planner, goal)):
+            if (
+                compares
+                and not isinstance(error, Unreachable)
+                and (shortlist := _compare(request, planner, goal))
+            ):
                 fields = {"fits": False, "problem": str(error), "comparison": shortlist.to_json()}
                 page = "\n".join(shortlist_page(shortlist))
                 click.echo(json.dumps(fields, indent=2) if as_json else page)
@@ -67,10 +73,10 @@ def plan(machine: Path | None, check: bool, emit: str | None, as_json: bool, **s
         comparisons = check_plan(found, planned) if check else []
     try:
         shortlist = _compare(request, planner, goal) if compares else None
-    except BadInput:  # the name is another tool's, and the hub has no such repository
-        pass
     except TightfitError as error:  # a stored model needs no hub
-        say(f"The repository's other files are not compared. {error}")
+        # Another tool's name may be that of no repository.
+        if not isinstance(error, BadInput) or model.path.is_relative_to(store_folder()):
+            say(f"The repository's other files are not compared. {error}")
     advised = [] if emit else advice(model, planned, planner, goal, sizes=not shortlist)
 
     if as_json:

@@ -23,7 +23,7 @@ class Quantisation:
     label: str  # the quantisation that its name states, if any
     size: int  # of its shards
     is_default: bool = False
-    is_stored: bool = False
+    stored_by: str | None = None  # the tool that has downloaded it
     model: Model | None = None
     error: str | None = None  # why it cannot be read or planned
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import click
 from rich.cells import cell_len
 
+from tightfit.model.own import TIGHTFIT
 from tightfit.model.precision import Quantisation
 from tightfit.plan.plan import Plan, Speed
 from tightfit.report.plan import rounded
@@ -64,7 +65,7 @@ def _remark(file: Quantisation, plan: Plan | None, is_chosen: bool) -> str:
     remarks = {
         "recommended": is_chosen,
         "default": file.is_default,
-        "stored": file.is_stored,
+        "stored" if file.stored_by == TIGHTFIT else f"stored by {file.stored_by}": file.stored_by,
         "does not fit": plan and (not plan.fits or plan.is_forced),
         one_line(file.error or ""): file.error,
     }

@@ -10,6 +10,7 @@ from tightfit.files.progress import Progress
 from tightfit.model.beside import pick_draft
 from tightfit.model.choose import Candidate, FileSet, first_offer
 from tightfit.model.conversion import is_weights, not_converted
+from tightfit.model.hub.holdings import Holdings
 from tightfit.model.hub.peek import peek_header, peek_whole
 from tightfit.model.hub.repository import RemoteFile, Repository, open_repository
 from tightfit.model.hub.safetensors import check_repository, fetch_and_convert
@@ -42,7 +43,7 @@ def fetch(spec: HubSpec, model_folder: ModelFolder, progress: Progress) -> Model
     with model_folder.writing(progress):
         needed = sum(bytes_to_fetch(file.size, path) for path, file in targets.items())
         if needed >= LONG_DOWNLOAD and len(offer.models) > 1:
-            progress.note(_other_files(spec, quant, len(offer.models), needed))
+            progress.note(_other_files(spec, offer, model, needed))
         require_space(model_folder.folder, needed, f"Downloading {spec.repo}:{quant}")
         stored = []
         for path, file in targets.items():
@@ -57,11 +58,19 @@ def fetch(spec: HubSpec, model_folder: ModelFolder, progress: Progress) -> Model
     return entry
 
 
-def _other_files(spec: HubSpec, quant: str, count: int, size: int) -> str:
+def _other_files(spec: HubSpec, offer: FileSet, chosen: Candidate, size: int) -> str:
     default = "" if spec.quant else ", which is the default on every machine"
+    holdings = Holdings(spec.repo, offer)
+    held = ", ".join(
+        f"{spec.repo}:{offer.selector(each)} (from {tool})"
+        for each in offer.models
+        if each != chosen and (tool := holdings.tool_with(each))
+    )
     return (
-        f"Fetching {format_size(size)} for {quant}{default}. `tightfit plan {spec.repo}` compares "
-        f"the {count} files on offer for this machine. If you stop now, the download resumes later."
+        f"Fetching {format_size(size)} for {offer.selector(chosen)}{default}. "
+        f"{held and f'You already have {held}. '}`tightfit plan {spec.repo}` compares the "
+        f"{len(offer.models)} files on offer for this machine. "
+        "If you stop now, the download resumes later."
     )
 
 

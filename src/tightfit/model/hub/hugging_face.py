@@ -53,7 +53,7 @@ class HuggingFaceRepository(Repository):
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
-        repo, endpoint = self.name, self.site.url
+        repo, endpoint = self.name, self.site.shown
         try:
             yield
         except errors.OfflineModeIsEnabled as error:
@@ -76,7 +76,7 @@ class HuggingFaceRepository(Repository):
             ) from error
 
     def _refusal(self, error: errors.HfHubHTTPError) -> TightfitError:
-        repo, endpoint, status = self.name, self.site.url, error.response.status_code
+        repo, endpoint, status = self.name, self.site.shown, error.response.status_code
         if isinstance(error, errors.GatedRepoError):
             return BadInput(
                 f"{repo} is gated. Accept its terms at {endpoint}/{repo}, and {_LOG_IN}."

@@ -12,6 +12,7 @@ from tightfit.files.web import Unreachable
 from tightfit.model.beside import pick_draft
 from tightfit.model.choose import Candidate, FileSet
 from tightfit.model.header import Header
+from tightfit.model.hub.holdings import Holdings
 from tightfit.model.hub.peek import peek_header
 from tightfit.model.hub.repository import Repository, open_repository
 from tightfit.model.model import File, Model, load_model
@@ -32,14 +33,17 @@ def quantisations(spec: HubSpec) -> list[Quantisation]:
     headers = _Headers(repository, model_folder.folder)
     headers.fetch([name for each in offer.models if not each.missing for name in each.files])
 
+    holdings = Holdings(spec.repo, offer)
+    default = holdings.default()
+
     def described(candidate: Candidate) -> Quantisation:
         quant = offer.selector(candidate)
         listed = Quantisation(
             replace(spec, quant=quant),
             candidate.quant,
             sum(repository.files[name].size for name in candidate.files),
-            is_default=offer.matching("") == [candidate],
-            is_stored=model_folder.find(quant) is not None,
+            is_default=default == [candidate],
+            stored_by=holdings.tool_with(candidate),
         )
         try:
             return replace(listed, model=headers.model(offer, candidate))

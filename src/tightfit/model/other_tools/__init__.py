@@ -1,7 +1,7 @@
 """The models that other tools have downloaded. Their folders are only ever read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tightfit.model.choose import first_offer
 from tightfit.model.local import Say, only_one
@@ -22,8 +22,11 @@ def foreign_models(say: Say) -> Iterator[ForeignModel]:
 
 
 def copies_of(spec: HubSpec, say: Say) -> list[ForeignModel]:
+    return copies_among(list(foreign_models(say)), spec)
+
+
+def copies_among(models: Sequence[ForeignModel], spec: HubSpec) -> list[ForeignModel]:
     """Return the models that `spec` means. Without a QUANT, the usual order chooses among them."""
-    models = list(foreign_models(say))
     ours = [each for each in models if each.repo.lower() == spec.repo.lower()]
     offer = first_offer({each.hub_name for each in ours})
     chosen = {file for each in offer.matching(spec.quant) for file in each.files}
