@@ -1,6 +1,7 @@
 """Scripts and logs that were misjudged, and their kinds. Each is our rewrite of a public one."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -203,6 +204,16 @@ def test_llama_bench(hollow_35b):
     [
         ("tightfit serve a.gguf --context 64k --api-key correct-horse", set()),
         ('uv run tightfit run "$M" --ram $(free) --context 8k', set()),
+        ("tightfit bench a.gguf -t 1,2 -p 64 -n 0 -d 0,4k --repack 0,1", set()),
+        ("tightfit tune --fresh $M --context 4k", set()),
+        ("tightfit run -m $M --context=$C", set()),
+        ("tightfit serve a.gguf --lora-scaled $L 0.5 -md gone.gguf --mmproj gone.gguf", set()),
+        ("tightfit run a.gguf --lora gone.gguf --chat-template-file gone.jinja", set()),
+        ("tightfit serve a.gguf --host 0.0.0.0", {"open-to-network"}),
+        ("tightfit serve a.gguf --host 0.0.0.0 --api-key-file /gone", set()),
+        ('tightfit serve a.gguf --host 0.0.0.0 --api-key "$KEY"', set()),
+        ("tightfit serve a.gguf --host 0.0.0.0 --api-key 'my correct-horse'", set()),
+        ("TIGHTFIT_API_KEY=correct-horse tightfit serve a.gguf --host 0.0.0.0", set()),
         ("tightfit serve a.gguf --contxt 64k", {"bad-value"}),
         ("python -m tightfit serve a.gguf --context 64k --ram 1G --vram 0", {"does-not-fit"}),
         (
@@ -215,6 +226,38 @@ def test_tightfits_own_commands(hollow_35b, script, expected):
     found = report(script, model=hollow_35b)
     assert (set(said(found)), found["commands"][0]["program"]) == (expected, "tightfit")
     assert "correct-horse" not in json.dumps(found)
+
+
+def test_an_own_commands_switch_survives_an_unknown_word_after_it(tiny):
+    found = report('tightfit run a.gguf --no-kernels "$QUESTION"', model=tiny)
+    assert found["settings"]["kernels"] is False
+
+
+def test_an_own_commands_flag_under_a_condition_is_no_error():
+    found = report('[ -f a ] && X=--contxt\n[ -n "$B" ] && Y=--ramm\ntightfit run a.gguf $X $Y')
+    assert (said(found, "error"), list(said(found))) == ({}, ["bad-value"])
+
+
+def test_an_own_commands_files_are_found_beside_the_script(tiny, tmp_path):
+    shutil.copy(tiny, tmp_path / "a.gguf")
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}", encoding="utf-8")
+    line = "tightfit serve a.gguf -md a.gguf --chat-template-file t.jinja --context 1k"
+    (script := tmp_path / "a.sh").write_text(line, encoding="utf-8")
+    found = report(script)
+    (command,) = found["commands"]
+    assert codes(found) == []
+    assert sum(tier["draft"] for tier in (*command["gpus"], command["ram"])) > 0
+
+
+def test_reading_an_own_command_neither_uses_nor_prints_its_keys(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    script = "tightfit run -m a.gguf -mu https://me:horse@localhost/b.gguf -hft horse"
+    done = run("doctor", "-", "--machine", rig("p2000"), text=script)
+    assert ("horse" in done.output, os.environ["HF_TOKEN"]) == (False, "mine")
+
+
+def test_an_empty_range_does_not_hide_a_llama_bench_line():
+    assert list(said(report("llama-bench -m a.gguf -ngl 10-5"))) == ["bad-value"]
 
 
 def test_a_whole_number_may_have_a_point():

@@ -59,6 +59,7 @@ TELLING = [
     (16, "cache state: 1 prompts, 2460.007 MiB (limits: 1200.000 MiB)", "ram-overflow"),
     (16, "llm exited with code 137", "killed"),
     (17, "Killed", "killed"),
+    (17, "[1]+  Killed                  nohup ./a", "killed"),
     (18, "loading model '/mnt/c/models/a.gguf'", "slow-model-path"),
     (19, "warning: no usable GPU found, --gpu-layers option will be ignored", "gpu-not-used"),
     (0, "slot update_slots: id 0 | slot context shift, n_keep = 1, n_left = 9", "context-full"),
@@ -203,6 +204,10 @@ FAILURES = st.builds(
             *("Traceback (most recent call last):", "srv  load: z{} exited with status 1"),
             "llm.service: Main process exited, code=dumped, status=11/SEGV",
             "srv  log_server_r: done request: POST /v1/messages 127.0.0.1 500",
+            *("munmap_chunk(): invalid pointer", "Assertion failed: (z{}), function f"),
+            *("zsh: trace trap  ./a {}", "Speicherzugriffsfehler (Speicherabzug geschrieben)"),
+            "a.sh: line 1: 41 Segmentation fault ./a | grep {}",
+            "fish: Job 1, './a' terminated by signal SIGKILL (Forced quit)",
         ]
     ),
     WORDS,
@@ -231,6 +236,38 @@ def test_a_log_with_an_error_or_an_abort_never_gets_an_all_clear(before, failure
 def test_a_failure_that_no_rule_knows_is_reported_with_its_line(failure):
     assert [(each.severity, each.line) for each in logged(HEALTHY + failure)] == [("error", 10)]
     assert [each.severity for each in logged(failure)] == ["error"]
+
+
+@pytest.mark.parametrize(
+    ("line", "severities"),
+    [
+        ("[1]    4120 abort      ./a", ["error"]),
+        ("[1]  + 4120 segmentation fault  ./a", ["error"]),
+        ("[1]+  Exit 1                  nohup ./a", ["error"]),
+        ("Jun  1 10:00:00 box kernel: llama-server[412]: segfault at 0 ip 7f error 4", ["error"]),
+        ("a.service: Main process exited, code=killed, status=11/SEGV", ["error"]),
+        ('{"time":1,"level":"error","msg":"a"}', ["error"]),
+        ("cuInit gave CUDA_ERROR_UNKNOWN", ["error"]),
+        ("ggml_sycl: the backend returned an internal error", ["warning"]),
+        ("ggml_compute: unsupported op, aborting", ["warning"]),
+        ("[1]+  Done                    nohup ./a", []),
+        ("[1]+  Exit 130                nohup ./a", []),
+        ("fish: Job 1, './a' terminated by signal SIGTERM (Polite quit request)", []),
+        ("a.service: Main process exited, code=killed, status=15/TERM", []),
+        ("print_info: general.name = Grammar Error Corrector", []),
+        ("srv load_model: loading model '/m/a fatal error in prod.gguf'", []),
+    ],
+)
+def test_other_words_for_a_failure_and_for_none(line, severities):
+    assert [each.severity for each in logged(HEALTHY + line)] == severities
+
+
+@pytest.mark.parametrize(
+    "said", ["Authorization: Basic horse", "GET /a?token=horse", "MODELSCOPE_API_TOKEN=horse"]
+)
+def test_a_quoted_line_keeps_its_key_back(said):
+    (finding,) = logged(f"{HEALTHY}srv get: error: {said}")
+    assert finding.message.endswith(said.replace("horse", "[hidden]"))
 
 
 def test_a_known_failure_does_not_hide_a_later_one():

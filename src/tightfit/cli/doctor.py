@@ -1,9 +1,10 @@
 """`tightfit doctor`."""
 
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from tightfit.conversations.store import default_folder
 from tightfit.doctor.checkup import check_described, check_this_machine
 from tightfit.doctor.examine import Verdict, judge_all
 from tightfit.doctor.finding import Finding
+from tightfit.doctor.launch import ListenOptions
+from tightfit.doctor.own_command import OwnRequest, Parser
 from tightfit.doctor.secrets import cleaned
 from tightfit.doctor.suggestion import suggested_words
 from tightfit.errors import BadInput
-from tightfit.goal import Goal
 from tightfit.home import expand_user
 from tightfit.machine.file import read_machine
 from tightfit.model.locate import locate
@@ -63,7 +65,7 @@ def doctor(
         _print(report.checkup_json(checkup) if as_json else report.checkup_lines(checkup))
         return _exit(checkup.findings)
 
-    verdicts = judge_all(source, machine, engine, model, _parse_own)
+    verdicts = judge_all(source, machine, engine, model, Parser(_valued_flags, _parse_own))
     commands = [
         typed_line(
             cleaned(suggested_words(each, spec if _is_for(each, model) else None), source.keys),
@@ -83,17 +85,30 @@ def doctor(
     return _exit([*source.logged, *(finding for each in verdicts for finding in each.findings)])
 
 
-def _parse_own(words: Sequence[str]) -> tuple[str | None, Goal]:
-    """Parse the words of one of our own commands, without running it."""
-    command = tightfit.get_command(click.Context(tightfit), words[0])
+def _command(name: str) -> click.Command:
+    command = tightfit.get_command(click.Context(tightfit), name)
     assert command
+    return command
+
+
+def _valued_flags(name: str) -> set[str]:
+    options = (each for each in _command(name).params if isinstance(each, click.Option))
+    return {flag for each in options if not each.is_flag for flag in each.opts}
+
+
+def _parse_own(words: Sequence[str]) -> OwnRequest:
+    """Parse the words of one of our own commands, without running it."""
     try:
-        values = command.make_context(words[0], list(words[1:])).params
+        with redirect_stderr(io.StringIO()):  # its notes are for a real start, and may hold a key
+            values = _command(words[0]).make_context(words[0], list(words[1:])).params
     except click.UsageError as error:
         raise BadInput(error.format_message()) from None
     model = values.get("model") or next(iter(values.get("models") or ()), None)
     values = sweep(values)[0][1] if words[0] == "bench" else values
-    return model, Request.of(values | {"model": model}).goal
+    request = Request.of(values | {"model": model})
+    may_listen = any(map(values.get, ("api_key", "allow_anyone", "config", "script")))
+    listen = ListenOptions(values["host"] if words[0] == "serve" else None, locked=may_listen)
+    return OwnRequest(model, request.projector, request.goal, listen)
 
 
 def _is_for(verdict: Verdict, model: Model | None) -> bool:

@@ -74,7 +74,7 @@ def with_switch_values(words: list[str]) -> list[str]:
 def sweep(values: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, Any]]]:
     """For each combination: the flags that vary, and all values as the other commands get them."""
     flags = {option.name: option.opts[0] for option in _options()}
-    lists = {name: value for name, value in values.items() if isinstance(value, list)}
+    lists = {name: x for name, x in values.items() if name in flags and isinstance(x, list)}
     variants = []
     for chosen in combinations(lists):
         single = (

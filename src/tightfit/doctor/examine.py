@@ -82,7 +82,7 @@ def judge_all(
     machine_file: Path | None,
     engine: str | None,
     given: Model | None,
-    parse_own: Parser,
+    own_parser: Parser,
 ) -> list[Verdict]:
     """Judge each command for an engine of its own family."""
     if machine_file:
@@ -96,8 +96,12 @@ def judge_all(
         where = environment(family_of(invocation), invocation.is_own)
         if not invocation.is_own:
             return judge(invocation, source.folder, where, given)
-        where = _capped(where, invocation)
-        case, findings = examine_own(invocation, source.folder, where, given, parse_own)
+
+        def examined(own: Invocation) -> tuple[Case, list[Finding]]:
+            return examine_own(own, source.folder, _capped(where, own), given, own_parser)
+
+        case, findings = examined(invocation)
+        findings = list(with_conditions(invocation, findings, lambda each: examined(each)[1]))
         as_it_is = Rewrite(case.launch.model, None, Goal(), case.launch.listen, ())
         return Verdict(case, _in_order(findings, invocation), as_it_is)
 

@@ -23,28 +23,41 @@ _SPOKEN = re.compile(r"(?i)\s*(#|;|::|rem )|(.*?[|&;] *|\s*)(echo|grep|write-hos
 # Prompts, answers, templates and a model's description may hold any words.
 _QUOTING = re.compile(
     r"log_server_r\w*: +(request|response):|^data: \{|Parsed message: |launching slot ?: \{"
-    r"|next token: |: - kv +\d+:|example_format|^\{[{%]"
+    r"|next token: |: - kv +\d+:|example_format|^\{[{%]|: general\.name +=|: loading model '"
 )
 _CRASH = re.compile(
     r"^(?:terminate called|libc\+\+abi: terminat|Traceback \(most recent|Abort(?:ed\b| trap)"
-    r"|Segmentation fault|Bus error|Floating point exception|段错误|已放弃|已中止|panic: "
-    r"|(?:double )?free(?:\(\)| or corruption)|malloc\(\): |\*\*\* \w+ \w+ detected"
+    r"|Segmentation fault|Bus error|Floating point exception|Trace/(?:BPT|breakpoint) trap|panic: "
+    r"|段错误|已放弃|已中止|Speicherzugriffsfehler|Erreur de segmentation|Violación de segmento"
+    r"|Ошибка сегментирования|Assertion failed|corrupted (?:size|double-linked)"
+    r"|(?:double )?free(?:\(\)| or corruption)|(?:malloc\w*|realloc|munmap_chunk)\(\): "
+    r"|\*\*\* \w+ \w+ detected"
     r"|#\d+ +0x[0-9a-f]+ in "  # a backtrace
-    r"|zsh: (?:abort|segm|bus e|IOT)|\S+\.(?:c|cpp|cu|cuh|h|m):\d+: (?!warning|note|\d))"
+    r"|\S+\.(?:c|cpp|cu|cuh|h|m):\d+: (?!warning|note|\d))"
     r"|\(core dumped\)|: line \d+: +\d+ (?:Segmentation|Abort|Bus error)|Assertion .{0,400} failed"
-    r"|\bSIG(?:SEGV|ABRT|BUS|FPE)\b|code=dumped|0x[cC]0000[0-9a-fA-F]{3}\b"
+    r"|\bSIG(?:SEGV|ABRT|BUS|FPE)\b|code=dumped|status=\d+/(?:SEGV|ABRT|BUS|FPE|TRAP)"
+    r"|\]: segfault at |\] (?:general protection|trap \w+)|0x[cC]0000[0-9a-fA-F]{3}\b"
     r"|exiting due to .{0,40}error|failed to create.context with model"
     # 130 and 143 follow Ctrl-C and a request to stop.
     r"|(?i:\bexit(?:ed)?(?: with)? (?:exit )?(?:code|status)|code=exited, status)[ :=(]+"
     r"(?!0\b|130\b|143\b)-?\d"
 )
+# A shell's report of a job that died. It goes on to repeat the command, with any pipe.
+_JOB_DIED = re.compile(
+    r"(?i)(?:zsh: |\[\d+\][ +-]+(?:\d+ +)?|[^\s#;:]+: line \d+: +\d+ )"
+    r"(?:segmentation|abort|bus error|killed|illegal|floating|trace|IOT|exit (?!130|143)\d)"
+    r"|fish: .*terminated by signal SIG(?!INT|TERM)"
+)
 _STARTS_AS_ERROR = re.compile(r"(?i:(?:fatal )?error|fatal):(?!\S)|[\w.]*[a-z](?:Error|Exception):")
 _ERROR = re.compile(
     r"(?<![\w/.-])(?i:error|exception|fatal)(?::| while | in | code )|\b(?:ERR|ERROR|FATAL)\b"
     r'|[a-z](?:Error|Exception):|\{"error": ?[{"]|out of memory|No space left on device'
-    r"|request: \w+ /\S* \S+ 50[02]\b"
+    r"|request: \w+ /\S* \S+ 50[02]\b|\b(?:CUDA|VK|UR_RESULT|ZE_RESULT)_ERROR_[A-Z]"
+    r'|"level": ?"(?:error|fatal)"'
 )
 _FAILED = re.compile(r"(?i)(?<![\w/.-])(?:failed|failure|unable to|couldn't|could not)(?![\w/-])")
+# Prose has these words too, so they count only in an engine's own line.
+_ALARMING = re.compile(r"(?i)(?<= )(?:error|exception|aborting|aborted|crashed)(?=[ ,!]|\.*$)")
 _TAGGED = re.compile(r"[\w:~ ()-]{1,40}: ")  # as a program's lines are, and prose is not
 _HARMLESS = re.compile(r"of pinned memory")  # the engine then takes plain memory
 _LONGEST = 4000
@@ -76,8 +89,13 @@ class LogLine:
     @property
     def is_never_in_a_script(self) -> bool:
         return self.is_from_an_engine or bool(
-            _CRASH.match(self.text) or _STARTS_AS_ERROR.match(self.text)
+            _CRASH.match(self.text) or _STARTS_AS_ERROR.match(self.text) or self._reports_a_death
         )
+
+    @property
+    def _reports_a_death(self) -> bool:
+        # A job's number looks like a prefix.
+        return bool(_JOB_DIED.match(self.text) or _JOB_DIED.match(self.whole))
 
     @cached_property
     def says_nothing(self) -> bool:
@@ -89,9 +107,11 @@ class LogLine:
     def trouble(self) -> Trouble | None:
         if self.says_nothing or not self.text:
             return None
-        if _CRASH.search(self.text):
+        if _CRASH.search(self.text) or self._reports_a_death:
             return "crash"
         if self.level == "E" or _ERROR.search(self.text):
             return "error"
+        if self.is_from_an_engine and _ALARMING.search(self.text):
+            return "failed"
         is_logged = self.level or _TAGGED.match(self.text)
         return "failed" if is_logged and _FAILED.search(self.text) else None

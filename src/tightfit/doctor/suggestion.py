@@ -3,7 +3,7 @@
 from tightfit.doctor.examine import Verdict
 from tightfit.doctor.scripts.invocation import UNKNOWN, shown
 from tightfit.doctor.scripts.llama_bench import BENCH
-from tightfit.doctor.secrets import quotable
+from tightfit.doctor.secrets import quotable_words
 from tightfit.settings import KNOBS
 from tightfit.units import MiB
 
@@ -14,7 +14,7 @@ def suggested_words(verdict: Verdict, model: str | None) -> list[str]:
     """`model` stands in for the script's. MODEL and KEY are for the user to fill in."""
     rewrite, program = verdict.rewrite, verdict.case.launch.invocation.program
     if (invocation := verdict.case.launch.invocation).is_own:
-        return ["tightfit", *quotable("\n".join(map(shown, invocation.words))).split("\n")]
+        return ["tightfit", *quotable_words([*map(shown, invocation.words)])]
     named = model or (rewrite.model if rewrite.model and UNKNOWN not in rewrite.model else "MODEL")
     goal, listen, serves = rewrite.goal, rewrite.listen, program not in _INSTEAD
     words = ["tightfit", _INSTEAD.get(program, "serve"), f"./{named}" if named[0] == "-" else named]

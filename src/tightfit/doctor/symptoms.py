@@ -42,7 +42,8 @@ SYMPTOMS = (
         "error",
         r"^Killed$|: line \d+: +\d+ Killed|(?i:exit(ed)?( with)?( code| status)?):? 137\b"
         r"|OOMKilled|Out of memory: Killed process|^(zsh: killed|Killed: 9|已杀死)"
-        r"|result 'oom-kill'|killed by the OOM killer|status=9/KILL",
+        r"|result 'oom-kill'|killed by the OOM killer|status=9/KILL"
+        r"|terminated by signal SIGKILL|^[+-]? *(\d+ )?[Kk]illed {2}",
         "The engine was killed, as happens when RAM runs out.",
         "Lower --cache-ram and --ctx-checkpoints. Under WSL2, raise `memory=` in .wslconfig.",
     ),

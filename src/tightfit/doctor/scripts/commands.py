@@ -94,7 +94,10 @@ def _invocation(statement: Statement) -> Invocation | None:
     )
     for index, word in enumerate(words[: 32 if wrapped or _PYTHONS.fullmatch(head) else 1]):
         if _name(word) == "tightfit" and "".join(words[index + 1 : index + 2]) in _WITH_A_MODEL:
-            return replace(found, program="tightfit", words=tuple(words[index + 1 :]))
+            assigned = (each.partition("=") for each in words[:index] if "=" in each)
+            environment = statement.environment | {key: value for key, _, value in assigned}
+            found = replace(found, program="tightfit", environment=environment)
+            return replace(found, words=tuple(words[index + 1 :]))
     for index, word in enumerate(words[: 32 if wrapped else 1]):
         name, rest = _name(word), words[index + 1 :]
         assigned = (each.partition("=") for each in words[:index] if each.startswith("LLAMA_"))

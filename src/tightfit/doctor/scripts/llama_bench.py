@@ -68,7 +68,7 @@ def _values(text: str) -> list[str]:
         while number <= int(span[2]) and len(values) < 1000:
             values.append(str(number))
             number = max(number * step if span[3] == "*" else number + step, number + 1)
-    return values
+    return values or [text]  # an empty range, which the checks of flags name
 
 
 def _context(lengths: dict[str, list[str | None]]) -> str:
