@@ -214,6 +214,7 @@ def test_llama_bench(hollow_35b):
         ('tightfit serve a.gguf --host 0.0.0.0 --api-key "$KEY"', set()),
         ("tightfit serve a.gguf --host 0.0.0.0 --api-key 'my correct-horse'", set()),
         ("TIGHTFIT_API_KEY=correct-horse tightfit serve a.gguf --host 0.0.0.0", set()),
+        ("export TIGHTFIT_API_KEY=correct-horse\ntightfit serve a.gguf --host 0.0.0.0", set()),
         ("tightfit serve a.gguf --contxt 64k", {"bad-value"}),
         ("python -m tightfit serve a.gguf --context 64k --ram 1G --vram 0", {"does-not-fit"}),
         (

@@ -23,7 +23,7 @@ _BY_COST = (
     *("prompt-prefix-changed", "memory-not-locked", "vision-memory", "repeated-flag"),
     # What was not checked:
     *("fork-flags", "conditional-flag", "unresolved-value", "projector-not-found"),
-    *("model-not-found", "harmless-error"),
+    *("file-not-found", "model-not-found", "harmless-error"),
 )
 _RANKS = {code: rank for rank, code in enumerate(_BY_COST)}
 

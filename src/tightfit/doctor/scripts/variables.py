@@ -9,7 +9,7 @@ from tightfit.doctor.scripts.invocation import UNKNOWN
 _LONGEST = 32_768  # what Windows allows a whole command line
 _ALLOWANCE = 2_000_000  # characters that all of a script's expansions may add up to
 _HOMES = ("HOME", "USERPROFILE")
-_FOR_THE_ENGINE = ("LLAMA_ARG_", "LLAMA_API_KEY", "HF_TOKEN")
+_FOR_THE_ENGINE = ("LLAMA_ARG_", "LLAMA_API_KEY", "HF_TOKEN", "TIGHTFIT_API_KEY")
 _MOST_EXPORTED = 512
 
 # Not set by the script; a default that its caller can change; typed in; or a command's output.
