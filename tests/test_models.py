@@ -174,6 +174,28 @@ def test_a_path_is_not_taken_for_a_part_of_a_name(hub, tmp_path, monkeypatch, pa
     assert list(removed("org/tiny-1.5")) == ["org/tiny-1.5:Q4_0"]
 
 
+def test_a_repositorys_name_does_not_pick_between_what_it_may_mean(hub, monkeypatch, tmp_path):
+    locate("org/repo:Q8_0")
+    interrupt(hub, "org/repo", 100)
+    with pytest.raises(BadInput, match="matches 2 models"):
+        removed("org/repo")
+    assert removed("org/repo:Q4_0") == {"org/repo:Q4_0": 100}
+    new_user(monkeypatch, tmp_path).lm_studio("org/repo", {"m-Q4_0.gguf": SMALL})
+    with pytest.raises(BadInput, match="matches 2 models"):
+        removed("org/repo")
+    assert names() == ["org/repo:Q8_0", "org/repo"]
+
+
+def test_under_a_damaged_record_one_models_name_does_not_remove_all(store):
+    small, large = (locate(f"org/repo:{quant}").path for quant in ("Q4_0", "Q8_0"))
+    (store / "org--repo/record.json").write_bytes(b"{")
+    for name in ("q4_0", small):
+        with pytest.raises(BadInput, match="all of its files, give the name org/repo"):
+            removed(name)
+    assert large.exists()
+    assert (list(removed("org/repo")), large.exists()) == (["org/repo"], False)
+
+
 def test_an_idle_servers_draft_model_stays(hub, dense):
     hub.repos["org/draft"] = {"draft.gguf": dense.read_bytes()}
     loader = Loader(replace(locate(str(dense)), draft_model=locate("org/draft")), Goal())

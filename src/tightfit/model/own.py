@@ -34,6 +34,11 @@ class OwnModel(LocalModel):
     def spec(self) -> HubSpec | None:
         return HubSpec(self.repo, self.quant) if self.repo else None
 
+    @property
+    def is_record_damaged(self) -> bool:
+        """Tell whether it stands for all the files in its folder, which nothing sorts out."""
+        return not (self.entry or self.is_unfinished)
+
     def open(self, progress: Progress) -> Model:
         if self.problem or not self.entry:
             raise BadInput(self.problem)
@@ -47,8 +52,7 @@ class OwnModel(LocalModel):
         """Delete the files that no other model needs, and return how many bytes that freed."""
         model_folder = self.model_folder
         with model_folder.writing(None):
-            is_record_damaged = not (self.entry or self.is_unfinished)
-            entries = {} if is_record_damaged else model_folder.entries()
+            entries = {} if self.is_record_damaged else model_folder.entries()
             kept = {quant: each for quant, each in entries.items() if each != self.entry}
             names = self.places - places_of(kept.values())
             doomed = [

@@ -32,6 +32,11 @@ def to_remove(names: Sequence[str], served: Mapping[str, str], say: Say) -> list
                 f"To remove it, {model.removal}."
             )
         assert isinstance(model, OwnModel)
+        if model.is_record_damaged and name.lower() != model.name.lower():
+            raise BadInput(
+                f"Nothing was removed. {model.problem} To remove all of its files, give the name "
+                f"{model.name}."
+            )
         if model.shards and (server := served.get(os.path.realpath(model.shards[0]))):
             raise TightfitError(
                 f"{model.name} is in use by the server at {server}, so nothing was removed. "
@@ -53,13 +58,17 @@ def _matches(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
                 f"removed. If you mean {found[0].name}, give that whole name."
             )
         return found
-    stored = [
-        each
-        for each in models
-        if isinstance(each, OwnModel) and each.entry and each.repo.lower() == spec.repo.lower()
-        if not spec.quant or each.model_folder.entries().get(spec.quant.lower()) == each.entry
-    ]
-    return [*stored] or named(str(spec), models) or named(name, models)
+
+    def is_meant(model: LocalModel) -> bool:
+        if not isinstance(model, OwnModel):  # LM Studio names a model after its repository
+            return not spec.quant and model.name.lower() == spec.repo.lower()
+        if model.repo.lower() != spec.repo.lower():
+            return False
+        return not spec.quant or bool(
+            model.entry and model.model_folder.entries().get(spec.quant.lower()) == model.entry
+        )
+
+    return list(filter(is_meant, models)) or named(str(spec), models) or named(name, models)
 
 
 def _at(path: Path, models: Sequence[LocalModel]) -> list[LocalModel]:
