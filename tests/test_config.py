@@ -73,6 +73,11 @@ def test_keys_and_values_as_people_type_them(tmp_path):
     }
 
 
+def test_the_templates_arguments_may_be_a_table(tmp_path):
+    text = '[models.a]\nmodel = "org/repo"\nchat-template-kwargs = { enable_thinking = false }'
+    assert read(tmp_path, text)[1][0].values["template_arguments"] == '{"enable_thinking":false}'
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -90,6 +95,7 @@ def test_keys_and_values_as_people_type_them(tmp_path):
         ("[models.a]\nmodel = 'a'\ncontext = 'big'", "context of 'a': 'big' is not"),
         ("[models.a]\nmodel = 'a'\nport = 1", "port is for the whole server"),
         ("[models.a]\nmodel = 'a'\nt = 1\nthreads = 2", "Keep only one"),
+        ("engine-arg = ['-c', '9']\n[models]\na = 'a'", "has to know -c"),
         ("ram = 6\n[models]\na = 'a'", "Add a unit"),
     ],
 )

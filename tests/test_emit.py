@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from support.command import eventually, tightfit
+from tightfit.doctor.scripts.forms import read_script
 from tightfit.engine.flags import Flag, flatten
 from tightfit.errors import BadInput
 from tightfit.report.scripts import write_script
@@ -58,7 +59,7 @@ def test_llama_swap():
 
 
 @pytest.mark.parametrize(
-    ("form", "path"), [("ini", "a#b"), ("bat", 'a"b'), ("llama-swap", "${x}"), ("bat", "a\nb")]
+    ("form", "path"), [("ini", "a#b"), ("llama-swap", "${x}"), ("bat", "a\nb")]
 )
 def test_what_a_format_cannot_hold_is_refused(form, path):
     with pytest.raises(BadInput, match="cannot hold"):
@@ -88,3 +89,21 @@ def test_plain_llama_server_runs_it(llama_server, tiny, tmp_path, form):
     defaults = served["default_generation_settings"]
     assert (served["total_slots"], defaults["n_ctx"]) == (2, 3072)
     assert defaults["params"]["temperature"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("form", "suffix"), [("sh", ".sh"), ("bat", ".bat"), ("ps1", ".ps1"), ("llama-swap", ".yaml")]
+)
+@pytest.mark.parametrize("value", ['{"enable_thinking":false}', '{"a":"b & c"}'])
+def test_json_is_written_and_read_back(form, suffix, value):
+    script = write_script(form, "llama-server", "model", [Flag("--chat-template-kwargs", value)])
+    (command,) = read_script(script.replace("\r\n", "\n"), suffix, ".")
+    assert command.words[command.words.index("--chat-template-kwargs") + 1] == value
+
+
+def test_a_preset_loses_no_value():
+    overrides = [Flag("--override-kv", "a=int:1"), Flag("--override-kv", "b=int:2")]
+    assert write_script("ini", "", "m", overrides) == "[m]\noverride-kv = a=int:1,b=int:2\n"
+    for flags in ([Flag("-l", "5+1"), Flag("-l", "6+1")], [Flag("-l", "1"), Flag("2")]):
+        with pytest.raises(BadInput, match="only one value of -l"):
+            write_script("ini", "", "m", flags)

@@ -10,6 +10,7 @@ from support.command import serving, tightfit
 from support.doctor import plan_of, report, run, said
 from support.ninfer import REPORTED, FakeNinfer, without_cards, write_model
 from tightfit.cli.importing import script_entries
+from tightfit.cli.lineup import Flags
 from tightfit.cli.options import Request
 from tightfit.cli.serve import serve
 from tightfit.errors import BadInput
@@ -162,3 +163,11 @@ def test_it_keeps_repeated_flags_and_those_for_the_engine(tiny, tmp_path, llama_
     pinned = Request.of(imported(tmp_path, script, "--engine", "embedded")).goal.pinned
     assert pinned.keys() == {"context", "context_shift", "cache_reuse", "mirostat", "logit_bias"}
     assert "--grammar-file: The embedded engine cannot take that" in capsys.readouterr().err
+
+
+def test_typed_flags_for_the_engine_join_the_scripts(tiny, tmp_path, llama_server):
+    script = f'llama-server -m "{tiny}" -c 1024 --special'
+    values = imported(tmp_path, script, "--engine", llama_server, "--", "--prio", "0")
+    flags = Flags(values, typed={"engine_args": (("--prio",), ("0",))})
+    merged = flags.for_model({"engine_args": values["engine_args"]})
+    assert Request.of(merged).goal.pinned["engine_args"] == ("--special", "--prio", "0")

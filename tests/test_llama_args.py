@@ -15,6 +15,8 @@ from tightfit.conversations.origin import origin_of
 from tightfit.engine.known_flags import SPELLINGS
 from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, OWNED, REFUSED
 from tightfit.model.model import load_model
+from tightfit.runtime.facts import settings_facts
+from tightfit.server.defaults import with_samplers
 from tightfit.settings import Settings
 
 CASES = Path(__file__).parent / "data" / "cases"
@@ -35,6 +37,7 @@ COMMON = {
     "--reasoning off": {"reasoning": "off"},
     "--reasoning-format none": {"reasoning_format": "none"},
     """--chat-template-kwargs '{"a": 1}'""": {"template_arguments": '{"a":1}'},
+    r"""--chat-template-kwargs '{\"a\": 1}'""": {"template_arguments": '{"a":1}'},
     "--chat-template chatml": {"template_text": "chatml"},
     "--embedding": "--pooling",
     "--reranking": {"pooling": "rank"},
@@ -140,6 +143,44 @@ def test_flags_that_tightfit_owns_become_its_own(tmp_path, capsys):
     assert "--sleep-idle-seconds is taken as tightfit's --idle-unload" in capsys.readouterr().err
 
 
+def test_keys_and_names_add_up(tmp_path):
+    (keys := tmp_path / "keys.txt").write_text("two\n", encoding="utf-8")
+    values = parsed(f"m.gguf --api-key one --api-key-file '{keys}' --api-key three -a x --alias y")
+    assert (values["api_key"], values["alias"]) == ("one,two,three", "x,y")
+
+
+def test_llama_cpps_key_variable_gets_a_note(monkeypatch, capsys):
+    monkeypatch.setenv("LLAMA_API_KEY", "secret")
+    parsed("m.gguf --api-key k")
+    assert capsys.readouterr().err == ""
+    parsed("m.gguf")
+    assert "Left out LLAMA_API_KEY" in capsys.readouterr().err
+
+
+def test_commands_of_older_builds_keep_their_other_flags(capsys):
+    pinned = pins("m.gguf --log-colors --temp 0.5 --spec-type ngram-mod --draft-max 64")
+    assert pinned == {"temperature": 0.5, "spec_type": "ngram-mod", "draft_tokens": 0}
+    assert "Left out --spec-draft-n-max" in capsys.readouterr().err
+
+
+def test_none_clears_the_breakers_before_it():
+    request = with_samplers({}, Settings(dry_breakers=(":", "none", r"\t", r"\\n", r"\d")))
+    assert request == {"dry_sequence_breakers": ["\t", r"\n", r"\d"]}
+
+
+def test_shared_results_hold_no_path_from_any_flag(tmp_path):
+    (folder := tmp_path / "private folder").mkdir()
+    (file := folder / "f.gguf").touch()
+    pinned = pins(
+        f"m.gguf -md '{file}' --lora '{file}:0.5' --chat-template-file '{file}' "
+        f"--override-kv 'a=str:/private/f' --reasoning-budget-message 'See {file}' "
+        f"--control-vector-scaled '{file}:2,{file}:3' -- '--new={file}'"
+    )
+    shared = settings_facts(Settings(**pinned))
+    assert "private" not in json.dumps(shared)
+    assert (shared["draft_model"], shared["adapters"]) == ("f.gguf", (("f.gguf", 0.5),))
+
+
 def test_all_wrong_flags_are_reported_at_once():
     message = problems("m.gguf --resoning off -ctk q3 --frobnicate --api-prefix /a --emit sh -n")
     assert [line.split(".")[0][:32] for line in message.splitlines()] == [
@@ -163,6 +204,11 @@ def test_no_suggestion_is_far_fetched(flag):
     [
         ("-- --port 1", "has to know --port"),
         ("-- -c 5", "has to know -c"),
+        ("--engine-arg --api-key --engine-arg=k", "has to know --api-key"),
+        ("--api-key --host 127.0.0.1", "--api-key takes a value"),
+        ("--log-file --temp 0", "--log-file takes a value"),
+        ("\u2013ngl 99", "Type it as -ngl"),
+        ("\u2014ctx-size 99", "Type it as --ctx-size"),
         ("--chat-template llama3", "--chat-template-file"),
         ("--chat-template-kwargs {enable_thinking:false}", "quotes"),
         ("""--chat-template-kwargs '{"enable_thinking":"false"}'""", "without quotes"),
@@ -191,7 +237,7 @@ def test_a_whole_command_serves_with_its_samplers(tiny, every_engine):
     command = [
         *("-m", tiny, "-c", 1024, "--jinja", "--no-mmap", "--metrics", "--sampler-seq", "kt"),
         *("-l", "70+99", "--top-n-sigma", 1.5),
-        *("--dry-sequence-breaker", ":", "--dry-sequence-breaker", ";"),
+        *("--dry-sequence-breaker", ":", "--dry-sequence-breaker", "\\n", "-a", "one, two"),
         *("--reasoning-format", "none", "--chat-template", "<{{ messages[0].content }}{{ a }}>"),
         *("--chat-template-kwargs", '{"a": "!"}', *(x for pair in wanted.items() for x in pair)),
     ]
@@ -199,13 +245,14 @@ def test_a_whole_command_serves_with_its_samplers(tiny, every_engine):
         params = server.http.get("/props").json()["default_generation_settings"]["params"]
         chat, biased = {"messages": HELLO}, server.complete("Hello", mirostat=0).json()
         usual = server.http.post("/apply-template", json=chat).json()
+        assert server.status()["model"]["name"] == "one"
         own = server.http.post("/apply-template", json=chat | {"chat_template_kwargs": {"a": "?"}})
     assert {flag: params[flag[2:].replace("-", "_")] for flag in wanted} == wanted
     assert params["samplers"] == ["top_k", "temperature"]
     assert (usual["prompt"], own.json()["prompt"]) == ("<Hello!>", "<Hello?>")
     assert biased["tokens"] == [70] * 24
     used = biased["generation_settings"]
-    assert (used["top_n_sigma"], used["dry_sequence_breakers"]) == (1.5, [":", ";"])
+    assert (used["top_n_sigma"], used["dry_sequence_breakers"]) == (1.5, [":", "\n"])
     assert "Left out --no-mmap" in server.printed
 
 

@@ -37,6 +37,7 @@ AWKWARD = [
     *("C:\\my models\\it's 100% & $HOME `x` !a! ^ (1).gguf", r"blk\.(0|1)\.ffn=CPU", "3,1"),
     *("%PATH%", "a b\\", "<a>;#@b", "-1", "0.50", "C:\\a\\b", ".*exps=CPU"),
 ]
+QUOTED = ['{"a":false}', '{"a":"b & c (5%) ^"}', 'root ::= "a"', '5" > 4', r'{"a":"\"x\\"}']
 NOT_FOR_CMD = ['{"a": false}', "我的 模型", "it\u2019s \u201cx\u201d"]
 
 
@@ -101,9 +102,10 @@ def test_each_entry_of_a_menu_is_what_that_answer_runs(shell):
 
 
 def test_what_plan_emits_reaches_the_engine_unchanged(shell):
-    flags = [Flag("--alias", value) for value in AWKWARD + NOT_FOR_CMD * (shell.form != "bat")]
-    script = write_script(shell.form, "llama-server", "model", flags)
-    assert shell(script.encode(), "extra")[1] == [(*flatten(flags), "extra")]
+    for values in (AWKWARD + NOT_FOR_CMD * (shell.form != "bat"), QUOTED + AWKWARD):
+        flags = [Flag("--alias", value) for value in values]
+        script = write_script(shell.form, "llama-server", "model", flags)
+        assert shell(script.encode(), "extra")[1] == [(*flatten(flags), "extra")]
 
 
 def test_the_suggested_command_reaches_the_program_unchanged(shell):

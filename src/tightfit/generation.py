@@ -27,6 +27,8 @@ def _effort(text: str) -> str | None:
 
 def _json_object(text: str) -> str:
     """Return it as text, since settings are frozen and stored."""
+    # As it is written for Windows PowerShell. Other shells pass the backslashes on.
+    text = text.replace('\\"', '"') if re.match(r'\s*\{\s*\\"', text) else text
     try:
         if isinstance(value := json.loads(text), dict):
             if not isinstance(value.get("enable_thinking", True), bool):
@@ -113,6 +115,7 @@ class GenerationSettings:
         "Further arguments for the chat template. A request's own win.",
         _json_object,
         metavar="JSON",
+        is_private=True,
     )
     reasoning_format: str = declare(
         "auto",
@@ -129,6 +132,7 @@ class GenerationSettings:
         "reasoning_budget_message",
         is_request_field=False,
         metavar="TEXT",
+        is_private=True,
     )
     template_text: str | None = declare(
         None,
@@ -136,6 +140,7 @@ class GenerationSettings:
         "A Jinja template to use instead of the model's, or `chatml`.",
         _template,
         metavar="TEXT",
+        is_private=True,
         embedded=Param("chat_template"),
     )
     chat_template: str | None = declare(
@@ -145,6 +150,7 @@ class GenerationSettings:
         parsers.file,
         metavar="FILE",
         is_file=True,
+        is_private=True,
         embedded=INDIRECT,
     )
     max_tokens: int | None = declare(

@@ -85,6 +85,7 @@ class Knob:
     repeats: bool = False  # its value is a tuple, and each further flag adds to it
     is_listed: bool = True  # one flag takes all of that tuple, with commas between its items
     is_file: bool = False  # its value is a path, which a script gives from its own folder
+    is_private: bool = False  # it holds the user's paths or words, which shared results must not
     engines: tuple[str, ...] = ("llama.cpp",)  # the families that take it
     passed: Passed = Passed.IF_CHANGED
     embedded: Param | None = None  # None if the embedded engine cannot take it

@@ -1,6 +1,7 @@
 """`serve --config`: models and their settings in TOML. Its keys are the flags without dashes."""
 
 import difflib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import click
 
 from tightfit.cli.lineup import ModelEntry
+from tightfit.engine.other_flags import owned_among
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
 from tightfit.home import expand_user
@@ -42,6 +44,10 @@ def read_config(path: Path, command: click.Command) -> tuple[dict[str, Any], lis
         raise BadInput(f"{path}: {error}") from None
 
 
+def _plain(key: str) -> str:
+    return key.strip().lstrip("-").lower().replace("_", "-")
+
+
 class _Reader:
     def __init__(self, command: click.Command, folder: Path) -> None:
         self._folder = folder
@@ -64,7 +70,8 @@ class _Reader:
         table, place = {"model": table} if isinstance(table, str) else table, f" of {name!r}"
         if not isinstance(table, dict) or not name.strip():
             raise BadInput(f"models.{name} is not a model. {_EXAMPLE}")
-        if inner := next((key for key, value in table.items() if isinstance(value, dict)), None):
+        tables = (key for key, value in table.items() if isinstance(value, dict))
+        if inner := next((key for key in tables if _plain(key) not in self._options), None):
             raise BadInput(f'a name with a dot needs quotes. Write [models."{name}.{inner}"].')
         model, aliases = table.pop("model", None), table.pop("aliases", [])
         aliases = [aliases] if isinstance(aliases, str) else aliases
@@ -97,7 +104,7 @@ class _Reader:
         return values
 
     def _option(self, key: str, place: str) -> tuple[click.Option, bool]:
-        if found := self._options.get(plain := key.strip().lstrip("-").lower().replace("_", "-")):
+        if found := self._options.get(plain := _plain(key)):
             return found
         close = difflib.get_close_matches(plain, [*self._options, "model", "aliases"], 1, 0.75)
         hint = f"Did you mean {close[0]}?" if close and close != [plain] else ""
@@ -109,10 +116,14 @@ class _Reader:
     def _value(self, option: click.Option, is_on: bool, value: Any) -> Any:
         if option.is_flag:
             return click.BOOL.convert(str(value), option, None) == is_on
+        if option.name == "template_arguments" and isinstance(value, dict):
+            value = json.dumps(value, default=str)
         items: Sequence[Any] = value if isinstance(value, list) else [value]
         if any(isinstance(each, dict | list) for each in items):
             raise click.BadParameter("it must be a text or a number.")
         texts = [str(each).lower() if isinstance(each, bool) else str(each) for each in items]
+        if option.name == "engine_args" and (owned := owned_among(texts)):
+            raise click.BadParameter(f"tightfit has to know {owned[0]}. Give it its own key.")
         if option.name == "adapters":
             pairs = (pair for text in texts for pair in scaled_paths(text))
             texts = [write_adapters(((self._path(path, "lora"), x),)) for path, x in pairs]

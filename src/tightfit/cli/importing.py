@@ -109,6 +109,7 @@ def _with_script(
     file: str, source: Source, invocation: Invocation, typed: dict[str, Any], allow_anyone: bool
 ) -> dict[str, Any]:
     """Return the values of `serve`'s options, with the script's wherever none was typed."""
+    typed = typed | {"engine_args": ()}  # `Flags` adds the typed ones to the script's
     request = Request.of(typed)
     given = locate(typed["model"], download=False) if typed["model"] else None
     if given and given.family != invocation.family:

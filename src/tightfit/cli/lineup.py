@@ -55,6 +55,9 @@ class Flags:
             values = {**self.defaults, **kept, "vram": shared.get("vram") if on_gpu else 0, **own}
         else:
             values = {**self.defaults, **self.common, **own, **self.typed}
+            # They are many flags under one name, and in the engine the later of two wins.
+            sources = (self.common, own, self.typed)
+            values["engine_args"] = sum((each.get("engine_args", ()) for each in sources), ())
         for name in ("ram", "vram"):  # a model's own ceiling lies within the server's
             if None not in (ceilings := (own.get(name), shared.get(name))):
                 values[name] = min(ceilings)  # type: ignore[type-var]
@@ -101,11 +104,13 @@ def line_up(
         if chats and entry not in chats:
             values = flags.for_model(entry.values, is_helper=True)
             model = replace(model, projector=None)
-        request, name = Request.of(values), values["alias"] or model.name
+        names = [each.strip() for each in (values["alias"] or "").split(",") if each.strip()]
+        request, (name, *others) = Request.of(values), names or [model.name]
         listener = listener_for(name, values["verbose"], notice)
         loader = Loader(model, request.goal, request.setup, listener, request.uses_profile, name)
         loader.store = store if loader.role == "chat" else None
-        offered.append(OfferedModel(loader, entry.aliases, values["idle_unload"], entry.optional))
+        aliases = (*entry.aliases, *others)
+        offered.append(OfferedModel(loader, aliases, values["idle_unload"], entry.optional))
     _check_names(offered)
     if can_ask() and (first := min(offered, key=lambda each: each.loader.stays, default=None)):
         offer_better_engine(first.loader.survey(), first.loader.goal)

@@ -9,7 +9,7 @@ import click
 
 from tightfit.cli.starting import say
 from tightfit.engine.known_flags import SPELLINGS, KnownFlag
-from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, OWNED, REFUSED
+from tightfit.engine.other_flags import EQUIVALENTS, LEFT_OUT, REFUSED, owned_among
 from tightfit.errors import BadInput
 from tightfit.families import model_endings
 from tightfit.home import expand_user
@@ -18,6 +18,9 @@ from tightfit.settings import KNOBS
 from tightfit.text import read_text
 
 _NAMES_THE_MODEL = ("--model", "--model-url", "--hf-repo", "--hf-file")
+_ADDING_UP = ("api_key", "alias")  # as lists with commas
+_ONCE_SWITCHES = ("--color", "--log-colors")
+_DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
 _ENGINE_ARG = KNOBS["engine_args"].flags[0]
 
 
@@ -44,6 +47,8 @@ class _CommandLine:
         self.notes: list[str] = []
         self._context, self._words = context, list[str]()
         self._model: dict[str, str] = {}
+        self._added: dict[str, list[str]] = {}  # the values of the flags that add up
+        self._last: dict[str | None, str] = {}  # of each option
         self._takes_prompt = any(each.name == "prompt" for each in params)
         self._options = {
             flag: option
@@ -57,12 +62,16 @@ class _CommandLine:
         while rest and (word := rest.popleft()) != "--":
             self._word(word, rest)
         arguments = self._after_dashes(list(rest))
-        if args and (variables := sorted(name for name in os.environ if "LLAMA_ARG_" in name)):
-            self.left_out["the plan would not count variables, so give their flags"] = variables
+        self._words += (f"{flag}={','.join(values)}" for flag, values in self._added.items())
+        self._without_idle_draft_length()
+        if args:
+            self._note_variables()
         return [*self._named_model(), *self._words, *(["--", *arguments] if arguments else ())]
 
     def _word(self, word: str, rest: deque[str]) -> None:
         typed = flag_in(word)
+        if not typed and (meant := self._with_hyphens(word)):
+            self.problems.append(f"{word} starts with a typographic dash. Type it as {meant}.")
         if not typed or (re.match(r"-[a-z]\d", word) and word[:2] in self._options):  # as -c4096
             self._words.append(word)
             return
@@ -71,8 +80,9 @@ class _CommandLine:
             self._own(flag, option, attached, rest)
         elif known := SPELLINGS.get(flag):
             values = [] if attached is None else [attached]
-            values += [rest.popleft() for _ in range(min(known.values - len(values), len(rest)))]
-            if len(values) == known.values:
+            while len(values) < known.values and self._has_value(rest):
+                values.append(rest.popleft())
+            if len(values) == known.values or (known.name in _ONCE_SWITCHES and not values):
                 self._of_llama_cpp(flag, known, values)
             else:
                 self.problems.append(f"{flag} takes {'a' if known.values else 'no'} value.")
@@ -81,11 +91,23 @@ class _CommandLine:
         else:
             self.problems.append(self._unknown(flag))
 
+    def _has_value(self, rest: deque[str]) -> bool:
+        """Whether a value is next. It is missing where a shell's variable was empty."""
+        flag = (flag_in(rest[0]) or rest[0]).replace("_", "-") if rest else "--"
+        return not (flag == "--" or flag in self._options or flag in SPELLINGS)
+
+    def _with_hyphens(self, word: str) -> str | None:
+        """Return the flag that a word was before a web page changed its dashes."""
+        bare = word.lstrip(_DASHES)
+        meant = (flag for flag in (f"-{bare}", f"--{bare}") if bare != word and flag != word)
+        return next((flag for flag in meant if flag in self._options or flag in SPELLINGS), None)
+
     def _own(self, flag: str, option: click.Option, value: str | None, rest: deque[str]) -> None:
         if value is None and option.name == "flash_attention" and (not rest or flag_in(rest[0])):
             value = "on"  # it was a switch until 2025
-        elif value is None and rest and not option.is_flag:
-            value = rest.popleft()
+        elif value is None and not option.is_flag:
+            takes_next = bool(rest) if flag == _ENGINE_ARG else self._has_value(rest)
+            value = rest.popleft() if takes_next else None
         if value and flag == "--lora-scaled" and rest and is_scale(rest[0]):
             value += f":{rest.popleft()}"  # as it was written until December 2025
         if option.is_flag != (value is None):
@@ -107,7 +129,27 @@ class _CommandLine:
             option.type.convert(value, option, self._context)
         except click.BadParameter as error:
             self.problems.append(error.format_message())
-        self._words += flag, value
+        self._last[option.name] = value
+        if flag == _ENGINE_ARG:
+            self._to_the_engine([value])
+        elif option.name in _ADDING_UP:
+            self._added.setdefault(option.opts[-1], []).append(value)
+        else:
+            self._words += flag, value
+
+    def _without_idle_draft_length(self) -> None:
+        kind, tokens = self._last.get("spec_type", ""), self._last.get("draft_tokens", "0")
+        if tokens != "0" and kind.startswith("ngram-") and "," not in kind:
+            flag = KNOBS["draft_tokens"].flags[0]
+            self._leave_out(flag, "it is only for a draft model and for MTP")
+            self._words += flag, "0"
+
+    def _note_variables(self) -> None:
+        for name in sorted(name for name in os.environ if "LLAMA_ARG_" in name):
+            self._leave_out(name, "the plan would not count variables, so give their flags")
+        has_key = "--api-key" in self._added or os.environ.get("TIGHTFIT_API_KEY")
+        if os.environ.get("LLAMA_API_KEY") and self._context.info_name == "serve" and not has_key:
+            self._leave_out("LLAMA_API_KEY", "give the key to --api-key or TIGHTFIT_API_KEY")
 
     def _of_llama_cpp(self, flag: str, known: KnownFlag, values: list[str]) -> None:
         name = known.name
@@ -138,6 +180,8 @@ class _CommandLine:
             self._leave_out(flag, f"it is `tightfit serve {ours}`")
         elif ours == "--idle-unload" and values[0] == "-1":
             self._leave_out(f"{flag} -1", f"a model stays loaded unless you give {ours}")
+        elif ours == "--allow-origin" and values[0] == "localhost":
+            self._leave_out(f"{flag} localhost", f"other origins need {ours} anyway")
         else:
             self.notes.append(f"{flag} is taken as tightfit's {equivalent}.")
             texts = implied or values
@@ -152,7 +196,7 @@ class _CommandLine:
             self.problems.append(f"--api-key-file: {error}")
             return
         if keys := [line for line in lines if line and not line.startswith("#")]:
-            self._words += "--api-key", ",".join(keys)
+            self._added.setdefault("--api-key", []).extend(keys)
         else:
             self.problems.append(f"--api-key-file {name} holds no key. Put one on each line.")
 
@@ -173,13 +217,14 @@ class _CommandLine:
         start = next(starts, len(words))
         if self._takes_prompt and start == len(words) - 1 and words[-1] not in SPELLINGS:
             return words  # a prompt that starts with a dash
-        for flag in filter(None, map(flag_in, words[start:])):
-            if (known := SPELLINGS.get(flag.replace("_", "-"))) and known.name in OWNED:
-                self.problems.append(f"tightfit has to know {flag}. Put it before `--`.")
         self._to_the_engine(words[start:])
         return words[:start]
 
     def _to_the_engine(self, words: list[str]) -> None:
+        for flag in owned_among(words):
+            self.problems.append(
+                f"tightfit has to know {flag}. Give it before `--`, and without {_ENGINE_ARG}."
+            )
         self._words += (f"{_ENGINE_ARG}={word}" for word in words)
 
     def _leave_out(self, flag: str, reason: str) -> None:

@@ -85,7 +85,12 @@ def shared_options() -> Iterator[click.Option]:
         "TIGHTFIT_API_KEY.",
         metavar="KEY",
     )
-    yield _option("alias", "-a --alias", "The model's name in the API.", metavar="NAME")
+    yield _option(
+        "alias",
+        "-a --alias",
+        "The model's name in the API. Further names may follow, after commas.",
+        metavar="NAME",
+    )
     yield _option(
         "mix",
         "--for",

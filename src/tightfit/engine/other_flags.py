@@ -3,7 +3,10 @@
 A flag that is named nowhere here goes to a llama-server as it is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from tightfit.engine.known_flags import SPELLINGS
+from tightfit.parsers import flag_in
 
 
 def _by_flag(reasons: Mapping[str, str]) -> dict[str, str]:
@@ -94,6 +97,12 @@ OWNED = frozenset(
     --log-disable --log-jsonl --list-devices --version --usage --lora --lora-scaled
     """.split()  # noqa: SIM905 (a list would take a line for each)
 )
+
+
+def owned_among(words: Iterable[str]) -> list[str]:
+    """Return the flags among words for the engine that must not go past the gateway."""
+    flags = (flag.replace("_", "-") for flag in map(flag_in, words) if flag)
+    return [flag for flag in flags if flag in SPELLINGS and SPELLINGS[flag].name in OWNED]
 
 
 def goes_to_the_engine(name: str) -> bool:

@@ -83,7 +83,8 @@ class LlamaStrategy:
     def plain_command(
         self, model: Model, plan: Plan, setup: Setup, is_known: bool
     ) -> tuple[str, list[Flag]]:
-        driver = choose_engine(setup.engine, setup.rpc).driver if is_known else None
+        needs = plan.settings.changed(KNOBS)
+        driver = choose_engine(setup.engine, setup.rpc, needs).driver if is_known else None
         program, dialect, rpc = "llama-server", Dialect(), setup.rpc[:0]
         if isinstance(driver, LlamaServerDriver):
             program, dialect, rpc = str(driver.path), driver.dialect, setup.rpc

@@ -54,11 +54,12 @@ def check_split(settings: Settings, machine: Machine, engine: Capabilities) -> N
 
 
 def _named(gpus: Sequence[Gpu], names: Sequence[str], flag: str) -> tuple[Gpu, ...]:
-    by_name = {gpu.device: gpu for gpu in gpus}
+    by_name = {gpu.device.lower(): gpu for gpu in gpus}  # llama.cpp ignores the case too
+    offered = " or ".join([*(gpu.device for gpu in gpus), "none"])
     for name in names:
-        if name != "none" and name not in by_name:
+        if name != "none" and name.lower() not in by_name:
             raise BadInput(
                 f"{flag} names {name!r}, which is no GPU that tightfit can use with this engine. "
-                f"Give {' or '.join([*by_name, 'none'])}; `tightfit engine` lists other engines."
+                f"Give {offered}; `tightfit engine` lists other engines."
             )
-    return tuple(by_name[name] for name in names if name != "none")
+    return tuple(by_name[name.lower()] for name in names if name != "none")

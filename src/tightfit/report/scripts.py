@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tightfit.engine.flags import Flag, flatten
 from tightfit.errors import BadInput
+from tightfit.parsers import flag_in
 
 _PLAIN = re.compile(r"[\w.:/\\-]+", re.A)
 
@@ -21,7 +22,7 @@ def _refuse(form: str, word: str, pattern: str) -> str:
     if found := re.search(pattern, word):
         raise BadInput(
             f"The {form} format cannot hold the {found[0]!r} in {word!r}. "
-            "Rename it, or use another format."
+            "Change it, or use another format."
         )
     return word
 
@@ -35,12 +36,21 @@ def _sh(program: str, name: str, flags: Sequence[Flag]) -> str:
     return "#!/bin/sh\n" + " \\\n  ".join(lines) + "\n"
 
 
+def _with_escaped_quotes(word: str) -> str:
+    """Write its quotes as a Windows program reads them."""
+    return re.sub(r'(\\*)"', r'\1\1\\"', word)
+
+
 def _bat(program: str, name: str, flags: Sequence[Flag]) -> str:
     def quote(word: str) -> str:
         if _PLAIN.fullmatch(word):
             return word
-        inner = _refuse("bat", word, '"').replace("%", "%%")
-        return '"' + re.sub(r"(\\+)$", r"\1\1", inner) + '"'  # else it would escape the quote
+        inner = _with_escaped_quotes(word.replace("%", "%%"))
+        quoted = '"' + re.sub(r"(\\+)$", r"\1\1", inner) + '"'  # else it would escape the quote
+        # To cmd every quote counts, so an escaped one lays the text behind it open.
+        if '"' in word and (word.count('"') % 2 or re.search("[&|<>^()]", word)):
+            return re.sub('["&|<>^()]', r"^\g<0>", quoted)
+        return quoted
 
     command = " ^\n  ".join([quote(program), *_lines(flags, quote), "%*"])
     head = "@echo off\nsetlocal DisableDelayedExpansion\nchcp 65001 >nul\n"  # the file is UTF-8
@@ -54,25 +64,36 @@ def _ps1_quoted(word: str) -> str:
 
 def _ps1(program: str, name: str, flags: Sequence[Flag]) -> str:
     quote = _ps1_quoted
-    rows = "".join(f"  {', '.join(map(quote, flatten([flag])))}\n" for flag in flags)
-    script = f"$flags = @(\n{rows})\n& {quote(program)} @flags @args\n"
+    lines = (", ".join(quote(_with_escaped_quotes(x)) for x in flatten([flag])) for flag in flags)
+    rows = "".join(f"  {line}\n" for line in lines)
+    # Before version 7.3 it drops quotes that are not escaped. This makes later ones do the same.
+    head = "$PSNativeCommandArgumentPassing = 'Legacy'\n" if '"' in rows else ""
+    script = f"{head}$flags = @(\n{rows})\n& {quote(program)} @flags @args\n"
     return script if script.isascii() else f"\ufeff{script}"  # version 5 needs the mark
 
 
 def _ini(program: str, name: str, flags: Sequence[Flag]) -> str:
     """For `llama-server --models-preset`, which has no quoting."""
     lines = [f"[{re.sub(r'[][;#]', '_', name)}]"]
+    values: dict[str, str] = {}
     for flag in flags:
         value = "true" if flag.value is None else _refuse("ini", flag.value, r"[;#]|^\s|\s$")
-        lines.append(f"{flag.name.lstrip('-')} = {value}")
+        if flag.name == "--override-kv" and flag.name in values:
+            value = f"{values[flag.name]},{value}"
+        elif flag.name in values or not flag_in(flag.name):
+            name = flag.name if flag.name in values else [*values][-1]
+            raise BadInput(f"The ini format holds only one value of {name}. Use another format.")
+        values[flag.name] = value
+    lines += (f"{name.lstrip('-')} = {value}" for name, value in values.items())
     return "\n".join(lines) + "\n"
 
 
 def _llama_swap(program: str, name: str, flags: Sequence[Flag]) -> str:
     def quote(word: str) -> str:
         # It splits the command by POSIX's rules or by Windows's. Double quotes suit both.
-        _refuse("llama-swap", word, r'\$\{|"|\\[\\$`]|\\$')
-        return word if _PLAIN.fullmatch(word) and "\\" not in word else f'"{word}"'
+        _refuse("llama-swap", word, r'\$\{|\\[\\$`"]|\\$')
+        is_plain = _PLAIN.fullmatch(word) and "\\" not in word
+        return word if is_plain else f'"{_with_escaped_quotes(word)}"'
 
     flags = [flag for flag in flags if flag.name != "--port"]  # it assigns the ports
     lines = [quote(program), "--port ${PORT}", *_lines(flags, quote)]

@@ -10,11 +10,12 @@ from typing import Any
 
 from tightfit.files.disk import sampled_digest
 from tightfit.machine.machine import Machine
+from tightfit.parsers import existing
 from tightfit.runtime.privacy import anonymous
 from tightfit.runtime.survey import Survey
-from tightfit.settings import Settings
+from tightfit.settings import KNOBS, Settings
 
-_TEMPLATE_START = 60
+_TEXT_START = 100
 Facts = dict[str, Any]
 
 
@@ -47,12 +48,17 @@ def machine_facts(machine: Machine) -> Facts:
 
 
 def settings_facts(settings: Settings) -> Facts:
-    template = settings.chat_template and anonymous(Path(settings.chat_template).name)
-    # Results are shared, so they hold no paths, and only enough of a template to tell it apart.
-    words = [anonymous(Path(word).name) or word for word in settings.engine_args]
-    text = settings.template_text and settings.template_text[:_TEMPLATE_START]
-    private = {"chat_template": template, "engine_args": words, "template_text": text}
-    return asdict(settings) | private
+    """Results are shared, so they hold no paths, and only enough of a text to tell it apart."""
+    values = asdict(settings)
+    return values | {name: _shareable(values[name]) for name in KNOBS if KNOBS[name].is_private}
+
+
+def _shareable(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_shareable, value))
+    if not isinstance(value, str):
+        return value
+    return anonymous(Path(value).name if existing(value) else value)[:_TEXT_START]
 
 
 def _cpu_name() -> str:

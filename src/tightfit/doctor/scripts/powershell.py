@@ -1,5 +1,6 @@
 """PowerShell's statements: assignments, commands, conditions, loops and functions."""
 
+import re
 from dataclasses import replace
 
 from tightfit.doctor.scripts.conditions import Answers, Operand
@@ -44,6 +45,7 @@ class PowerShell(PowerShellWords):
         super().__init__(text, folder, answers)
         self._functions: dict[str, int] = {}
         self._output = Held()  # of the function that has just returned
+        self._is_legacy = False  # programs then read a backslash before a quote as its escape
 
     def read(self) -> None:
         self.block()
@@ -87,6 +89,8 @@ class PowerShell(PowerShellWords):
         return value
 
     def _assign(self, name: str, key: str, sign: str, value: Held) -> None:
+        if name.lower() == "psnativecommandargumentpassing" and self.runs:
+            self._is_legacy = [word.lower() for word in value.words] == ["legacy"]
         held = self.variable(name) if key or sign else Held()
         if sign:
             value = operated(held.table.get(key, UNTOLD) if key else held, sign, value)
@@ -104,6 +108,8 @@ class PowerShell(PowerShellWords):
             return self._output
         if name == "read-host":
             return Held([f"{UNKNOWN}(Read-Host)"], source=OpenValue("", self.at, "prompted"))
+        if self._is_legacy:
+            found.words = [re.sub(r'(?<!\\)(\\*)\1\\"', r'\1"', word) for word in found.words]
         self.run(found)
         return (
             Held() if name.startswith(("write-host", "write-warning")) else output_of(found.words)
