@@ -120,6 +120,8 @@ def test_cards_that_cut_up_the_tensors_each_hold_their_share(hollow_27b, mode, n
 def test_a_card_can_be_kept_for_the_draft(narrow, dense):
     pins = {"devices": ("CUDA0",), "draft_devices": ("CUDA1",), "draft_model": str(dense)}
     plan, flags, _ = planned(narrow, **pins)
+    in_lower_case = pins | {"devices": ("cuda0",), "draft_devices": ("cuda1",)}
+    assert planned(narrow, **in_lower_case)[1] == flags
     model_card, draft_card = plan.budget.gpus
     assert model_card.weights > 0 == model_card.draft
     assert draft_card.draft > 0 == draft_card.weights

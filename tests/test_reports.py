@@ -203,3 +203,11 @@ def test_the_page_draws_its_charts_alone_and_text_stays_text(hostile, tmp_path):
         slow, fast = (page.locator(".bars rect").nth(n).bounding_box()["width"] for n in (0, 1))
         assert fast / slow == pytest.approx(20.5 / 10.5, rel=0.02)
     assert asked == [path.as_uri()]
+
+
+def test_lists_among_the_settings_equal_their_stored_form():
+    settings = {"tensor_overrides": (("exps", "CPU"),), "engine_args": ("--prio", "2"), "top_k": 5}
+    now = result(settings=settings)
+    stored = replace(now, settings=json.loads(json.dumps(settings)))
+    assert compare([now], [stored])[0].differences == []
+    assert settings_text(stored.settings) == "-ot exps=CPU --top-k 5 -- --prio 2"

@@ -172,12 +172,19 @@ def test_a_margin_holds_only_at_its_context_which_a_planned_one_goes_back_to(hol
     assert f"with --context {tuned.context}" in said
 
 
-@pytest.mark.parametrize("limited", [Goal({"gpu_layers": 12}), Goal(vram=3 * GiB)])
-def test_limits_given_to_tune_do_not_outlive_it(hollow_35b, limited):
+@pytest.mark.parametrize(
+    ("limited", "flag"),
+    [
+        (Goal({"gpu_layers": 12}), "-ngl 12"),
+        (Goal(vram=3 * GiB), "--vram 3072M"),
+        (Goal({"tensor_overrides": (("exps", "CPU"),)}), "-ot exps=CPU"),
+    ],
+)
+def test_limits_given_to_tune_do_not_outlive_it(hollow_35b, limited, flag):
     found, goal = surveyed(hollow_35b, "p2000")
     store_profile(found, limited, {"threads": 3})
     settings, said = applied(found, goal)
-    assert (settings, "measured with -" in said) == (found.plan(goal).settings, True)
+    assert (settings, f"measured with {flag}." in said) == (found.plan(goal).settings, True)
     store_profile(found, goal, {"threads": 5})
     assert [applied(found, each)[0].threads for each in (limited, goal)] == [3, 5]
 

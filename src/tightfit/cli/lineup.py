@@ -104,17 +104,22 @@ def line_up(
         if chats and entry not in chats:
             values = flags.for_model(entry.values, is_helper=True)
             model = replace(model, projector=None)
-        names = [each.strip() for each in (values["alias"] or "").split(",") if each.strip()]
-        request, (name, *others) = Request.of(values), names or [model.name]
+        request, (name, *others) = Request.of(values), _names(values["alias"]) or [model.name]
         listener = listener_for(name, values["verbose"], notice)
         loader = Loader(model, request.goal, request.setup, listener, request.uses_profile, name)
         loader.store = store if loader.role == "chat" else None
-        aliases = (*entry.aliases, *others)
+        aliases = (*others, *(each for text in entry.aliases for each in _names(text)))
         offered.append(OfferedModel(loader, aliases, values["idle_unload"], entry.optional))
     _check_names(offered)
     if can_ask() and (first := min(offered, key=lambda each: each.loader.stays, default=None)):
         offer_better_engine(first.loader.survey(), first.loader.goal)
     return _measured(offered, Goal(ram=flags.for_server["ram"], vram=flags.for_server["vram"]), say)
+
+
+def _names(text: str | None) -> list[str]:
+    """Split a list of aliases. The whole text comes last, since it may be meant as one name."""
+    parts = (each.strip() for each in (*text.split(","), text)) if text else ()
+    return [*dict.fromkeys(filter(None, parts))]
 
 
 def _measured(

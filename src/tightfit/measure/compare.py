@@ -1,5 +1,6 @@
 """Set two runs side by side. Only equal workloads get a ratio."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -94,7 +95,7 @@ def _condition_differences(now: Result, before: Result) -> Iterator[str]:
         if group == "settings" and ours and theirs:
             ours, theirs = _DEFAULTS | ours, _DEFAULTS | theirs
         for name in (name for name in ours if name in theirs):
-            values = [list(v) if isinstance(v, tuple) else v for v in (ours[name], theirs[name])]
+            values = json.loads(json.dumps([ours[name], theirs[name]]))  # both as they are stored
             if values[0] != values[1]:
                 label = name if group == "settings" else f"{group} {name}"
                 yield f"{label} is {values[0]}, and was {values[1]}"

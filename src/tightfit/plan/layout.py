@@ -177,7 +177,8 @@ def _forced(tensor: Tensor, overrides: tuple[tuple[str, str], ...]) -> str | Non
 
 
 def _index_of(buffer: str | None, gpus: Sequence[Gpu]) -> int:
-    return next((index for index, gpu in enumerate(gpus) if gpu.device == buffer), HOST)
+    name = buffer and buffer.lower()
+    return next((index for index, gpu in enumerate(gpus) if gpu.device.lower() == name), HOST)
 
 
 def _role(tensor: Tensor) -> str:

@@ -120,7 +120,7 @@ def conditions(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
 def settings_text(values: dict[str, Any]) -> str:
     """As flags, but for those at their defaults."""
     words = []
-    for name, knob in KNOBS.items():
+    for name, knob in sorted(KNOBS.items(), key=lambda pair: pair[0] == "engine_args"):
         value, default = values.get(name), getattr(Settings, name)
         if value is None or not (name in _ALWAYS_SHOWN or (value or None) != (default or None)):
             continue
@@ -128,6 +128,8 @@ def settings_text(values: dict[str, Any]) -> str:
             words.append(knob.switch(value))
         elif isinstance(value, int) and isinstance(default, int):
             words.append(f"{knob.flags[0]} {knob.write(value)}")
+        elif name == "engine_args":
+            words.append(f"-- {_flat(value, ' ')}")
         else:
             separators = ",:" if ":" in knob.metavar and "=" not in knob.metavar else ",="
             words.append(f"{knob.flags[0]} {_flat(value, separators)}")

@@ -1,7 +1,9 @@
 """Which stored profiles are a model's, and whether what they were measured on still holds."""
 
+import ast
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +84,16 @@ def what_changed(profile: Profile, survey: Survey, goal: Goal) -> str | None:
     if not _alike(profile.machine, facts.machine_facts(survey.machine)):
         return "the hardware has changed"
     if profile.limits != (limits := limits_of(goal)):
-        flags = " ".join(f"{flag} {value}".strip() for flag, value in profile.limits.items())
+        flags = " ".join(_as_typed(flag, value) for flag, value in profile.limits.items())
         return f"it was measured with {flags or 'no ' + ' and no '.join(limits)}"
     return None
+
+
+def _as_typed(flag: str, value: str) -> str:
+    if name := next((name for name in _FORMAT_1 if KNOBS[name].flags[0] == flag), None):
+        with suppress(ValueError, SyntaxError, TypeError):  # of a file that was edited
+            value = spell(name, ast.literal_eval(value))
+    return f"{flag} {value}".strip()
 
 
 def _alike(then: Any, now: Any) -> bool:
