@@ -30,7 +30,7 @@ def test_each_model_gets_its_name_and_its_settings(tiny, dense, embedder, tmp_pa
         [models."big 3.5"]
         model = '{tiny}'
         context = 2048
-        aliases = ["gpt-4", "small"]
+        aliases = ["gpt-3, gpt-4", "small"]
         temp = 0.5
         [models.small]
         model = "near.gguf"

@@ -225,3 +225,9 @@ def test_any_text_is_read_or_refused_and_no_flag_is_invented(start, rest, ending
     joined = re.compile(f"({'|'.join(['-', *written])})+", re.IGNORECASE)
     flags = [word for each in found for word in each.words if re.fullmatch("-[-A-Za-z]+", word)]
     assert all(joined.fullmatch(flag) for flag in flags)
+
+
+def test_llama_swaps_command_may_have_both_kinds_of_quotes():
+    command = r"""llama-server -a 'a b' --chat-template-kwargs "{\"a\": \"it's\"}" -t 1"""
+    (found,) = read_script(f"models:\n  m:\n    cmd: |\n      {command}\n", ".yaml")
+    assert found.words == ("-a", "a b", "--chat-template-kwargs", """{"a": "it's"}""", "-t", "1")

@@ -17,6 +17,7 @@ from tightfit.errors import BadInput
 
 _MACRO = re.compile(r"\$\{([\w.-]{1,99})\}")
 _WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\|\.exe\b")
+_DOUBLE_QUOTED = r'(?<!\\)"(?:\\"|[^"])*+"'
 _DEEPEST = 8  # macros within macros, and mappings merged into mappings
 _READ_OR_NEEDLESS = (
     *("models", "macros", "cmd", "env", "aliases", "ttl", "globalTTL", "name", "description"),
@@ -121,10 +122,15 @@ def _interpolated(text: str) -> str:
 
 
 def _split(command: str) -> list[str]:
-    if _WINDOWS_PATH.search(command) or "'" not in re.sub(r'"[^"]*"', "", command):
+    if _WINDOWS_PATH.search(command) or "'" not in re.sub(_DOUBLE_QUOTED, "", command):
         return split_windows(command)
-    words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command)
-    return [re.sub(r"""'([^']*)'|"([^"]*)\"""", r"\1\2", word) for word in words]
+    quoted = f"'[^']*'|{_DOUBLE_QUOTED}"
+    return [re.sub(quoted, _unquoted, word) for word in re.findall(rf"(?:{quoted}|\S)+", command)]
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    inner = match[0][1:-1]
+    return inner if match[0].startswith("'") else inner.replace('\\"', '"')
 
 
 def _mapping(node: yaml.Node | None) -> dict[str, yaml.Node]:
