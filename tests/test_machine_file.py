@@ -115,3 +115,10 @@ def test_an_absurd_file_gets_one_short_line(tmp_path, old, new, message):
         read(tmp_path, TEXT.replace(old, new))
     assert str(refused.value).isprintable()
     assert len(str(refused.value)) < len(str(tmp_path)) + 400
+
+
+def test_wide_spaces_and_joined_emoji_are_text(tmp_path):
+    emoji = "\N{WOMAN}\N{ZERO WIDTH JOINER}\N{PERSONAL COMPUTER}"
+    text = TEXT.replace("我的 PC", f"我的\N{IDEOGRAPHIC SPACE}{emoji}")
+    machine = read(tmp_path, text.replace("32GiB", "32\N{NO-BREAK SPACE}GiB"))
+    assert (machine.name, machine.ram) == (f"我的 {emoji}", 32 * GiB)

@@ -13,6 +13,8 @@ from tightfit.machine.machine import Disk, Gpu, Machine, System
 from tightfit.toml import read_toml
 from tightfit.units import GiB, MiB, parse_bandwidth, parse_size
 
+# From a web page, or from a Chinese keyboard.
+_PASTED_SPACES = str.maketrans("\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}", "  ")
 _MACHINE_KEYS = (
     *("version", "name", "os", "ram", "ram_available", "ram_bandwidth", "disk_bandwidth"),
     *("cores", "performance_cores", "threads", "gpu"),
@@ -58,7 +60,11 @@ class _Table:
         value = self.values[key]
         if isinstance(value, dict | list) or (isinstance(value, int) and value.bit_length() > 64):
             raise _Mistake(f"{key} needs one short value, such as a word, a count or a size.")
-        if len(text := str(value).strip()) > _LONGEST_VALUE or not text.isprintable():
+        text = str(value).strip().translate(_PASTED_SPACES)
+        if (
+            len(text) > _LONGEST_VALUE
+            or not text.replace("\N{ZERO WIDTH JOINER}", "").isprintable()
+        ):
             raise _Mistake(f"{key} needs one line of at most {_LONGEST_VALUE} characters.")
         try:
             return parse(text)
