@@ -51,7 +51,7 @@ def test_a_real_build_without_avx2_that_takes_the_pager(llama_server):
 def test_a_scripts_verdict_names_an_installed_engine_that_does_not_start(monkeypatch, tmp_path):
     gone = SimpleNamespace(kind="server", name="b1-cuda", path=tmp_path / "gone", environment={})
     monkeypatch.setattr(catalogue, "installed", lambda: [gone])
-    (verdict,) = judge_all(read_source("llama-server -m a.gguf", None), None, None, None)
+    (verdict,) = judge_all(read_source("llama-server -m a.gguf", None), None, None, None, None)
     (broken,) = (each for each in verdict.findings if each.code == "engine-broken")
     assert (broken.severity, "`b1-cuda` does not start" in broken.message) == ("warning", True)
 
