@@ -24,6 +24,20 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too, as CI does")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    if not (config.getoption("--slow") or os.environ.get("CI")):
+        for item in slow:
+            item.add_marker(pytest.mark.skip(reason="slow: runs with --slow, and in CI"))
+    # Files with slow tests start first, so that neither process waits long for the other's last.
+    first = {item.path for item in slow}
+    items.sort(key=lambda item: item.path not in first)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """No test sees the user's own files. Those of `granite` stay, to be shared with the README."""

@@ -69,6 +69,7 @@ def test_the_plan_counts_it_beside_the_weights_that_it_adapts(llama_server, narr
         assert 0 < tier.adapters == about(sizes[device, "LoRA"])
 
 
+@pytest.mark.slow
 def test_a_conversation_is_restored_only_with_its_lora(each_engine, narrow, lora):
     flags = (narrow, "--engine", each_engine, "--vram", "0", "-t", "1", *FROM_DISK)
     talk = Talk()

@@ -15,7 +15,10 @@ from support.scripted import ScriptedEngine, real_engine
 from support.scripted_server import SUMMARY
 from support.talk import Talk, warnings
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the set-ups are for Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the set-ups are for Linux"),
+]
 every_agent = pytest.mark.parametrize("kind", [ClaudeCode, Codex, Opencode])
 # Each agent compacts these within a few steps.
 SMALL_CONTEXT = {ClaudeCode: 40_960, Codex: 24_576, Opencode: 24_576}

@@ -140,6 +140,7 @@ def test_the_engines_log_tells_whether_it_rewinds(architecture, tmp_path):
 
 
 @pytest.mark.parametrize(("architecture", "blocks"), [("deepseek4", 4), ("muse-glimmer", 1)])
+@pytest.mark.slow
 def test_a_shared_opening_is_saved_and_reused(architecture, blocks, tmp_path, fresh_home):
     model = standin(tmp_path, architecture, keys={"block_count": blocks})
     is_sized = checkpoint_bytes(shape_of(model), Settings()) > 0

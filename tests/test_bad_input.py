@@ -93,5 +93,6 @@ def test_too_little_ram_even_for_the_dense_part(hollow_35b):
         ("--api-key ,", "--api-key is empty"),
     ],
 )
+@pytest.mark.slow
 def test_nonsense_flags(tiny, flags, cause):
     assert cause in refused(2, "serve", tiny, "--port", "0", *flags.split())

@@ -103,6 +103,7 @@ def test_the_short_suite_counts_reasoning_and_recall_fails_on_the_stand_in(tiny)
     assert recall["n_depth"] == 1536 < sum(computed(recall)[0]) < 2048
 
 
+@pytest.mark.slow
 def test_recall_passes_on_granite(granite):
     (recall,) = results(granite, "--context", "4k", "--suite", "recall", "-d", "1k")
     assert [fact["found"] for fact in recall["recall"]] == [True] * 5

@@ -56,6 +56,7 @@ def test_buffers(name, pinned, request, monkeypatch, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water marks")
 @pytest.mark.parametrize(("ceiling", "paged"), [(900, True), (2000, False)])
+@pytest.mark.slow
 def test_the_ceiling_holds(granite, ceiling, paged):
     with serving(granite, "--context", "2k", "--ram", f"{ceiling}M") as server:
         server.complete(list(range(1000, 1600))).raise_for_status()

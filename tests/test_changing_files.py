@@ -43,6 +43,7 @@ def tokens(server, seed=1):
 
 @pytest.mark.parametrize("flags", [PAGED, (*FROM_DISK, "--no-kernels", "--no-repack")])
 @pytest.mark.parametrize("keeps_times", [False, True])
+@pytest.mark.slow
 def test_a_file_that_is_overwritten_is_loaded_again(model, flags, keeps_times):
     with serving(model, *flags) as server:
         old, times = tokens(server), model.stat()

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import httpx2
@@ -94,6 +95,7 @@ def expect_whole_answer(page, server, request, tokens):
     assert page.locator("[role=alertdialog], #tightfit-failure").count() == 0
 
 
+@pytest.mark.slow
 def test_an_answer_survives_a_reload(server, page):
     engine = server.engine
     request = send(page, server, "Reload me.", 300)
@@ -108,11 +110,19 @@ def test_an_answer_survives_a_reload(server, page):
     assert shown_words(page)[: len(before)] == before
 
 
+@pytest.mark.slow
 def test_a_prompt_survives_switches_of_tabs_and_a_reload(server, page):
     engine = server.engine
-    request = send(page, server, words(1, 2000), 20)
-    eventually(lambda: latest(server)["prompt_tokens_read"])
+
+    def has_begun_after_a_moment():  # left to run, it could finish between two looks
+        engine.resume()
+        time.sleep(0.02)
+        engine.suspend()
+        return latest(server)["prompt_tokens_read"]
+
     with paused(engine):
+        request = send(page, server, words(1, 5000), 20)
+        eventually(has_begun_after_a_moment, 120)
         expect(answer(page)).to_contain_text("Processing")
         for _ in range(3):  # with no word from the engine in between
             with page.expect_response("**/v1/stream?*") as resumed:
@@ -126,6 +136,7 @@ def test_a_prompt_survives_switches_of_tabs_and_a_reload(server, page):
 
 
 @pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.slow
 def test_the_stop_button_stops_the_engine(server, page, reloads):
     send(page, server, f"Stop me, {reloads}.", 8000)
     if reloads:
@@ -197,6 +208,7 @@ def test_the_page_waits_for_a_loading_model_and_then_opens(tiny, page, fresh_hom
         expect(page.locator("textarea")).to_be_editable()
 
 
+@pytest.mark.slow
 def test_the_page_loads_the_first_of_several_models_even_from_a_cache(tiny, dense, page):
     with serving(tiny, dense, "--context", "1k") as server:
         assert page.goto(server.url).status == 503  # at once, and not after the load

@@ -286,6 +286,7 @@ def opened(folder, shape, quant, name=None):
 @pytest.mark.parametrize(
     ("shape", "machine", "pinned"), [(DENSE, "rtx5080", LONG), (QWEN_9B, "gtx1060", {})]
 )
+@pytest.mark.slow
 def test_files_of_the_advised_size_fit_the_card_and_much_larger_ones_do_not(
     tmp_path, shape, machine, pinned
 ):

@@ -147,6 +147,7 @@ def test_a_save_that_ends_half_way_leaves_the_earlier_one(request, dense, fresh_
 
 
 @pytest.mark.parametrize("step", ["os.fsync", "files.write_record", "index.Index.put"])
+@pytest.mark.slow
 def test_a_server_killed_while_it_files_a_state(dense, fresh_home, step):
     with serving(dense, *FROM_DISK) as server:
         first, second, _ = two_on_disk(server, step)

@@ -40,6 +40,7 @@ def lost(talk_before, timings):
         ("granite", 400, ("--expert-cache", "900M")),
     ],
 )
+@pytest.mark.slow
 def test_after_a_kill_the_next_turn_is_that_of_a_server_that_never_stopped(
     request, fresh_home, model, characters, flags
 ):
@@ -64,6 +65,7 @@ def test_after_a_kill_the_next_turn_is_that_of_a_server_that_never_stopped(
     ("model", "flags"),
     [("tiny", ()), ("dense", ()), ("tiny", ("-np", "2")), ("dense", ("-np", "2", "-kvu"))],
 )
+@pytest.mark.slow
 def test_five_interleaved_conversations_each_keep_their_state(request, model, flags):
     system = {"role": "system", "content": words(9, 100)}
     talks = [Talk([system]) for _ in range(5)]

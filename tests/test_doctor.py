@@ -81,6 +81,7 @@ def test_a_sound_script_gets_no_warning(hollow_35b, flags):
         ("tiny_mtp", "laptop8g", "--context 300k -np 2 -ctk q8_0"),
     ],
 )
+@pytest.mark.slow
 def test_what_plan_emits_reads_back(request, tmp_path, form, model, machine, flags):
     plan = ("plan", request.getfixturevalue(model), "--machine", rig(machine), *shlex.split(flags))
     (script := tmp_path / "start").write_bytes(run(*plan, "--emit", form).stdout_bytes)

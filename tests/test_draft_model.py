@@ -90,6 +90,7 @@ def test_the_plan_counts_it_where_the_engine_puts_it(
         assert taken - MiB / 2 <= tier.draft <= taken + 2 * MiB
 
 
+@pytest.mark.slow
 def test_a_conversation_is_restored_with_it_and_without(each_engine, narrow, dense):
     flags = (narrow, "--engine", each_engine, "--vram", "0", "-t", "1", *FROM_DISK)
     talk = Talk()

@@ -52,6 +52,7 @@ def test_every_request_has_its_expectation():
 
 
 @pytest.mark.parametrize("name", SHOWN)
+@pytest.mark.slow
 def test_it_is_answered_and_counted_with_each_text_in_its_place(server, name):
     api, body = name.partition("-")[0], load(name)
     route = ROUTES[api]

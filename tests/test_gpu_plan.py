@@ -117,6 +117,7 @@ def test_a_smaller_batch_warns_about_pictures_only_with_vision():
         assert (first.code, "picture" in first.message) == ("ubatch", sees)
 
 
+@pytest.mark.slow
 def test_the_cheapest_things_go_first():
     seen = []
     for mib in range(22_000, 14_000, -64):
@@ -242,6 +243,7 @@ pins = st.fixed_dictionaries(
     pinned=pins,
     cache=st.booleans(),
 )
+@pytest.mark.slow
 def test_plans_keep_their_promises(shape, vram, ram, more, pinned, cache):
     engine = Capabilities(gpu_expert_cache=cache)
     smaller = plan(shape, vram, ram, engine, **pinned)

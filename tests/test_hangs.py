@@ -25,6 +25,7 @@ FAST = {"cache_n": 0, "prompt_n": 2000, "prompt_ms": 4000, "predicted_n": 20, "p
 
 
 @posix_signals
+@pytest.mark.slow
 def test_a_stopped_engine_is_noticed_and_a_shutdown_does_not_wait_for_it(tiny):
     """Both servers wait for the watchdog at the same time."""
     with (

@@ -78,6 +78,7 @@ def test_they_run_at_every_level_of_this_cpu(tiny, expected, monkeypatch):
         ("merged", ("-ctk", "q8_0", "-ctv", "q8_0", "-np", "2", "-kvu", "-t", "3"), OPERATORS),
     ],
 )
+@pytest.mark.slow
 def test_other_models_and_caches(name, flags, operators, request):
     flags = (request.getfixturevalue(name), *SMALL, *flags)
     compare(engines_own(*flags), *flags, operators=operators, share=WITH_MORE_ROUNDING)

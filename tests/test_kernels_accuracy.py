@@ -10,7 +10,7 @@ from support.kernels import divergences, log_probabilities, needs_kernels
 from tightfit.native.job import Job
 from tightfit.native.library import chosen_level
 
-pytestmark = [needs_kernels, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, needs_kernels, pytest.mark.timeout(1200)]
 
 PROMPT, DECODED, BATCH = 2048, 256, 256
 TEXT = topics["types"]  # a chapter of Python's reference

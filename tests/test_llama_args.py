@@ -337,6 +337,7 @@ def test_a_script_keeps_its_thinking_budget(tiny, tmp_path):
     assert "Left out --chat-template" not in server.printed
 
 
+@pytest.mark.slow
 def test_shifting_goes_on_past_the_context_and_reuses_what_moved(smollm, every_engine):
     flags = ("--context", 256, "--context-shift", "--cache-reuse", 16, "-t", 1)
     with serving(smollm, *flags, *every_engine) as server:

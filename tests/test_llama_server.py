@@ -57,6 +57,7 @@ def test_the_plan_is_what_the_engine_allocates(llama_server, name, pinned, reque
         assert (tier.kv, tier.state) == (logged(device, "KV"), logged(device, "RS"))
 
 
+@pytest.mark.slow
 def test_a_small_vram_ceiling_gives_a_working_split(llama_server, granite):
     with serving(granite, "--engine", llama_server, "--vram", "500M", "--context", "1k") as server:
         plan = server.status()["plan"]

@@ -15,7 +15,7 @@ from support.command import eventually, serving, tightfit
 from support.talk import FROM_DISK, Talk, kill_everything, once_saved, saved, warnings, words
 from tightfit.conversations.store import Store
 
-pytestmark = pytest.mark.usefixtures("fresh_home")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_home")]
 LONGER = (*FROM_DISK, "--context", "16k")
 
 

@@ -10,7 +10,10 @@ from support import native
 
 CACHE, VIEWS = native.TESTS / "cache_test.cpp", native.TESTS / "views_test.cpp"
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses GNU's linker")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="uses GNU's linker"),
+]
 
 
 def names_in(source):

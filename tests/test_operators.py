@@ -160,6 +160,7 @@ def check_products(run, threads, kind, inputs, matrices, uses):
 @pytest.mark.parametrize("name", WEIGHTS)
 @settings(max_examples=10)
 @given(seed=SEEDS, threads=THREADS)
+@pytest.mark.slow
 def test_matrices(run, name, seed, threads):
     kind, random = Type[name], np.random.default_rng(seed)
     step = max(gguf.GGML_QUANT_SIZES[kind][0], 32)
@@ -261,6 +262,7 @@ def random_mask(random, streams, tokens, depth):
 @pytest.mark.parametrize("kind", CACHES, ids=lambda kind: kind.name)
 @settings(max_examples=25)
 @given(seed=SEEDS, threads=THREADS)
+@pytest.mark.slow
 def test_attention(run, kind, seed, threads):
     random = np.random.default_rng(seed)
     streams, kv_heads, group = random.integers(1, 3), random.integers(1, 4), random.integers(1, 10)
@@ -292,6 +294,7 @@ def test_attention(run, kind, seed, threads):
 
 
 @pytest.mark.parametrize("kind", CACHES, ids=lambda kind: kind.name)
+@pytest.mark.slow
 def test_attention_at_a_real_models_shape_and_depth(run, kind):
     random = np.random.default_rng(0)
     queries = uneven(random, 1, 1, 16, 256, spread=0.3)

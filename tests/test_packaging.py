@@ -19,6 +19,8 @@ from support.command import tightfit
 from tightfit.native import library
 from tightfit.native.job import Job
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")

@@ -39,6 +39,7 @@ def outcome(response):
 
 @either_arithmetic
 @pytest.mark.parametrize("name", ["granite", "tiny", "merged", "split", "gpt_oss"])
+@pytest.mark.slow
 def test_it_never_changes_a_token(name, arithmetic, request):
     path = request.getfixturevalue(name)
     requests = [prompt(150), prompt(1), [prompt(40, seed=1), prompt(70, seed=2)]]
@@ -76,6 +77,7 @@ def test_it_serves_every_expert_of_prefill_and_decode(tiny):
 
 @either_arithmetic
 @pytest.mark.parametrize("drafts", [("draft-mtp", "--spec-draft-n-max", "3"), ("ngram-simple",)])
+@pytest.mark.slow
 def test_draft_batches(tiny_mtp, drafts, arithmetic):
     flags = (tiny_mtp, "--context", "1k", "--no-repack", arithmetic, "--spec-type", *drafts)
     answers = []

@@ -6,7 +6,7 @@ from support import models
 from support.command import serving
 from support.kernels import check_arithmetic, either_arithmetic
 
-pytestmark = [pytest.mark.usefixtures("fresh_home"), either_arithmetic]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_home"), either_arithmetic]
 
 PROMPT = list(range(300, 340))  # enough for the engine to send it to a GPU
 

@@ -11,7 +11,7 @@ from support.command import serving
 from support.kernels import check_arithmetic, either_arithmetic
 from tightfit.model.model import load_model
 
-pytestmark = pytest.mark.usefixtures("fresh_home")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_home")]
 
 BATCH = 32  # the smallest that the engine sends to a GPU
 PAGED = ("--expert-cache", "1M")

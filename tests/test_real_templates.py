@@ -11,6 +11,8 @@ from support import models
 from support.command import serving
 from support.template_faults import SERVING_FLAGS, Keeps, check_history, what_it_keeps
 
+pytestmark = pytest.mark.slow
+
 TEMPLATES = {
     "Qwen3.5-4B": Keeps.QUESTION,
     "Qwen3-Coder": Keeps.ALL,

@@ -114,6 +114,7 @@ def spoilt(request):
 
 
 @pytest.mark.parametrize("route", GOOD)
+@pytest.mark.slow
 def test_no_wrong_field_is_a_server_error(server, route):
     assert server.http.post(route, json=GOOD[route] | LIMIT).status_code == 200
     answers = [(server.http.post(route, json=each | LIMIT), each) for each in spoilt(GOOD[route])]
@@ -225,6 +226,7 @@ def test_an_oversized_prompt_is_refused_within_the_ceiling(smollm):
 
 
 @pytest.mark.parametrize(("prompt", "limit"), [(700, 8), (100, 600), (100, -1)])
+@pytest.mark.slow
 def test_requests_that_would_overfill_a_shared_context_take_turns(tiny, prompt, limit):
     flags = ("-np", "2", "-kvu", "--context", "1024")
     with serving(tiny, *flags) as server, ThreadPoolExecutor() as pool:

@@ -112,6 +112,7 @@ def test_granite_answers_from_a_piped_note_in_any_encoding(granite, fresh_home):
         assert questions(fresh_home) == [f"{NOTE}\n{question}"]
 
 
+@pytest.mark.slow
 def test_granite_does_not_read_a_long_file_again(granite, fresh_home, tmp_path):
     days = "".join(f"On day {day} the crew moved {day * 7} boxes.\n" for day in range(1, 235))
     (log := tmp_path / "log.txt").write_text(f"{days}{NOTE}", encoding="gbk")

@@ -15,6 +15,7 @@ from tightfit.native.counters import OPERATORS
 from tightfit.native.library import LEVEL_VARIABLE, LIBRARY, cpu_levels
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizers"),
     pytest.mark.usefixtures("fresh_home"),
 ]

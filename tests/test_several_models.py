@@ -56,6 +56,7 @@ class PeakMemory(threading.Thread):
 
 
 @pytest.mark.parametrize(("ram", "loads"), [(500, 10), (1000, 1)])
+@pytest.mark.slow
 def test_two_models_alternate_for_20_turns(tiny, dense, embedder, ram, loads):
     talks = {"tiny": Talk(), "dense": Talk()}
     with serving(tiny, dense, embedder, *SMALL, "--ram", f"{ram}M") as server:
@@ -199,6 +200,7 @@ def test_serve_alone_offers_the_store(dense, tiny, embedder, fresh_home):
         assert server.complete("a", model="B/two").json()["model"] == "b/two:Q8_0"
 
 
+@pytest.mark.slow
 def test_200_requests_over_three_models_with_two_engines_killed(tiny, dense, embedder, fresh_home):
     outcomes = []
 

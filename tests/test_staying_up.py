@@ -78,6 +78,7 @@ def test_an_engine_that_cannot_start_is_tried_with_back_off(dense, tmp_path):
 
 
 @posix_signals
+@pytest.mark.slow
 def test_200_requests_from_16_clients_with_the_engine_killed_twice(tiny, fresh_home):
     outcomes = []
 
@@ -268,6 +269,7 @@ def test_a_bug_of_ours_is_a_failure_and_not_a_cancellation():
     )
 
 
+@pytest.mark.slow
 def test_a_long_prompt_keeps_its_stream_alive_and_shows_its_progress(tiny):
     request = {"messages": [{"role": "user", "content": words(1, 30_000)}], "stream": True}
     with serving(tiny, "--context", "32k", "-b", "512") as server, ThreadPoolExecutor() as pool:

@@ -100,6 +100,7 @@ def cut_short(source, target, depth, window):
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
 )
+@pytest.mark.slow
 def test_the_engine_reuses_every_token_of_a_stretched_state(model, pins, server, request, tmp_path):
     with engine(request.getfixturevalue(model), tmp_path, server, **pins) as (runner, it, _):
         for short in (64, SHORT):  # within gpt-oss's window, and beyond it

@@ -40,6 +40,7 @@ def server(request, tiny):
         ({"thinking_budget_tokens": 0}, 0),
     ],
 )
+@pytest.mark.slow
 def test_chat(server, fields, budget):
     request = {"messages": HELLO, "max_tokens": 64} | fields
     answer = server.http.post("/v1/chat/completions", json=request).json()

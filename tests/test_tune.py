@@ -76,6 +76,7 @@ def lab_for(path, **pins):
 
 
 @posix_signals
+@pytest.mark.slow
 def test_it_resumes_after_ctrl_c_fills_the_context_and_leaves_a_profile(tiny, fresh_home):
     command = ["tune", str(tiny), *SMALL, *ONLY_REPACKING, "--fill", "--time", "3m"]
     process = psutil.Popen([*TIGHTFIT, *command], stderr=subprocess.PIPE, encoding="utf-8")
@@ -145,6 +146,7 @@ def test_a_profile_follows_a_moved_model_but_not_a_changed_one_or_another_engine
 
 @pytest.mark.parametrize(("model", "card"), [("hollow_35b", "p2000"), ("hollow_27b", "rtx5080")])
 @pytest.mark.parametrize("more", [{}, {"threads": 3, "gpu_cache": False}])
+@pytest.mark.slow
 def test_a_tuned_placement_comes_back_and_yields_to_the_desktop(model, card, more, request):
     found, goal = surveyed(request.getfixturevalue(model), card, context=65_536)
     candidates = Candidates(found, goal, found.plan(goal))
@@ -209,6 +211,7 @@ def test_profiles_of_format_1_open_whole_and_a_damaged_one_is_passed_over(fresh_
 
 
 @pytest.mark.parametrize("pins", [{}, {"gpu_expert_cache": 0, "threads": 3, "ubatch": 256}])
+@pytest.mark.slow
 def test_no_candidate_touches_quality_or_a_pin_and_the_ladder_passes_the_plan(hollow_35b, pins):
     found, goal = surveyed(hollow_35b, "p2000", context=65_536, **pins)
     candidates = Candidates(found, goal, start := found.plan(goal))
@@ -242,6 +245,7 @@ def test_repacking_is_tried_the_other_way_unless_it_is_pinned(tiny, pins, tried)
 
 
 @pytest.mark.parametrize("has_share", [False, True])
+@pytest.mark.slow
 def test_the_gpu_expert_cache_is_tried_with_each_cpu_share_and_comes_back(hollow_35b, has_share):
     found, goal = surveyed(hollow_35b, "gtx1060", context=32_768)
     engine = replace(
@@ -370,6 +374,7 @@ def test_a_deep_trial_on_a_frozen_engine_ends_at_the_deadline(tiny, monkeypatch)
     assert trial_runner.trial({}, True) is None
 
 
+@pytest.mark.slow
 def test_placements_are_tried_on_a_real_second_device(dense, llama_server):
     found = survey(load_model(dense), goal := Goal({"context": 512}), Setup(llama_server))
     candidates = Candidates(found, goal, plan := found.plan(goal))

@@ -134,6 +134,7 @@ def test_windows_uploads_more_slowly_what_it_cannot_pin():
     context=st.sampled_from(["8k", "64k", "200k"]),
     mix=st.sampled_from(["chat", "agent", "document"]),
 )
+@pytest.mark.slow
 def test_speed_never_costs_more_quality_than_q8_0(vram, ram, context, mix):
     machine = pc(card={"vram": vram * GiB}, ram_available=ram * GiB)
     planned = plan(machine, f"--context {context} --for {mix}", WITH_EXTRAS)

@@ -25,7 +25,10 @@ from support.talk import FROM_DISK, Talk, once_saved, warnings, words
 from support.wine import finished, installed_on_windows
 from tightfit.files import web
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs under Wine")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="runs under Wine"),
+]
 
 # With a second thread, OpenMP's barriers crawl under Wine on a busy machine.
 SMALL = (*FROM_DISK, "--threads", "1", "--threads-batch", "1")

@@ -13,8 +13,8 @@ from tightfit.errors import BadInput
 T = TypeVar("T")
 
 
-def write_json(path: Path, document: Mapping[str, Any]) -> None:
-    with file_ops.replacing(path) as partial:
+def write_json(path: Path, document: Mapping[str, Any], *, durable: bool = True) -> None:
+    with file_ops.replacing(path, durable=durable) as partial:
         partial.write_bytes(json.dumps(document, indent=1).encode())
 
 

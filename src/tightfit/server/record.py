@@ -74,7 +74,8 @@ def recorded(address: str, loaders: Iterable[Loader], say: Callable[[str], None]
         try:
             _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             stack.enter_context(_lock(path))
-            write_json(path, {"format": FORMAT, **asdict(record)})
+            # A power cut ends the server too, so the start need not wait for the disk.
+            write_json(path, {"format": FORMAT, **asdict(record)}, durable=False)
             _ = list(running_servers(lambda _: None))  # which removes what killed servers left
         except OSError as error:
             say(f"`tightfit run` will not find this server: {error.strerror} ({_folder()}).")
