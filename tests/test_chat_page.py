@@ -40,10 +40,13 @@ def server(tiny):
 
 
 @pytest.fixture(scope="module")
-def context():
+def context(server):
     """One for all tests, so that the page's 9 MB of script are compiled once."""
     with chromium() as browser:
-        yield browser.new_context()
+        context = browser.new_context()
+        with context.new_page() as first:  # the gateway needs a running engine for its files once
+            first.goto(server.url, wait_until="networkidle")
+        yield context
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A llama-server command works with `tightfit serve` in its place, and every flag is answered."""
 
+import base64
 import json
 import shlex
 import shutil
@@ -8,7 +9,9 @@ from pathlib import Path
 import click
 import pytest
 
+from support import models
 from support.command import serving, tightfit
+from support.talk import bitmap
 from tightfit.cli import tightfit as root
 from tightfit.cli.options import Request
 from tightfit.conversations.origin import origin_of
@@ -39,6 +42,13 @@ COMMON = {
     """--chat-template-kwargs '{"a": 1}'""": {"template_arguments": '{"a":1}'},
     r"""--chat-template-kwargs '{\"a\": 1}'""": {"template_arguments": '{"a":1}'},
     "--chat-template chatml": {"template_text": "chatml"},
+    "--swa-full": {"swa_full": True},
+    "-nkvo": {"kv_offload": False},
+    "-sm none": {"split_mode": "none"},
+    "-mg 1": {"main_gpu": 1},
+    "-dev CUDA1": {"devices": ("CUDA1",)},
+    "-md org/draft": {"draft_model": "org/draft"},
+    f"--lora {shlex.quote(__file__)}": {"adapters": ((__file__, 1.0),)},
     "--embedding": "--pooling",
     "--reranking": {"pooling": "rank"},
     "--cache-reuse 256": {"cache_reuse": 256},
@@ -301,11 +311,16 @@ def test_the_plan_counts_overridden_metadata(hollow_35b):
 
 def test_a_file_among_the_engines_flags_is_part_of_a_states_origin(tiny, tmp_path):
     def origin():
-        settings = Settings(engine_args=("--control-vector-scaled", f"{vector}:0.5"))
+        settings = Settings(
+            engine_args=("--control-vector-scaled", f"{vector}:0.5", "--log-file", str(log))
+        )
         return origin_of(load_model(tiny), "engine", None, settings, rotated=True)
 
     (vector := tmp_path / "v.gguf").write_bytes(b"one")
+    (log := tmp_path / "engine.log").touch()
     before = origin()
+    assert origin() == before
+    log.write_bytes(b"a further line")
     assert origin() == before
     vector.write_bytes(b"other")
     assert origin() != before
@@ -325,6 +340,30 @@ def test_reasoning_is_the_servers_default_and_a_request_overrides_it(tiny, every
         assert [item["type"] for item in answer.json()["output"]] == ["message"]
         assert thought(server, enable_thinking=True) in (8, 9)  # the newline after <think> counts
         assert thought(server, thinking_budget_tokens=20) in (19, 20)
+
+
+def test_thinking_can_stay_in_the_text(tiny, every_engine):
+    flags = ("--context", "1k", "--temp", 0, "--reasoning-format", "none")
+    with serving(tiny, *flags, *every_engine) as server:
+        usual, own = (
+            server.http.post(
+                "/v1/chat/completions", json={"messages": HELLO, "max_tokens": 16} | fields
+            ).json()["choices"][0]["message"]
+            for fields in ({}, {"reasoning_format": "deepseek"})
+        )
+    assert "</think>" in usual["content"] and not usual.get("reasoning_content")
+    assert "</think>" not in own["content"] and own["reasoning_content"]
+
+
+def test_a_small_picture_gets_the_tokens_that_were_asked_for(tiny, tmp_path, every_engine):
+    projector = models.projector(tmp_path / "mmproj.gguf", 256, "pixtral")
+    address = f"data:image/x-portable-pixmap;base64,{base64.b64encode(bitmap(1)).decode()}"
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": address}}]}
+    flags = ("--context", "1k", "--mmproj", projector, "--image-min-tokens", 400)
+    with serving(tiny, *flags, *every_engine) as server:
+        request = {"messages": [picture], "max_tokens": 1}
+        answer = server.http.post("/v1/chat/completions", json=request).json()
+    assert answer["usage"]["prompt_tokens"] > 400  # it has only 16 patches
 
 
 def test_a_script_keeps_its_thinking_budget(tiny, tmp_path):

@@ -221,12 +221,12 @@ def encoder(path, ranks=False, pooling=gguf.PoolingType.MEAN):
     return path
 
 
-def projector(path, model_width):
-    """A vision encoder of one block, in Gemma 3's layout, that makes 256 tokens of a picture."""
+def projector(path, model_width, kind="gemma3"):
+    """A vision encoder of one block. Gemma 3's makes 256 tokens of a picture; Pixtral's vary."""
     width, side, patch = 32, 128, 4
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
-    writer.add_clip_projector_type("gemma3")
+    writer.add_clip_projector_type(kind)
     writer.add_vision_attention_layernorm_eps(1e-5)
     writer.add_vision_image_mean([0.5] * 3)
     writer.add_vision_image_std([0.5] * 3)
@@ -245,6 +245,10 @@ def projector(path, model_width):
         "mm.soft_emb_norm.weight": (width,),
         "mm.input_projection.weight": (width, model_width),
     }
+    if kind == "pixtral":
+        tensors = {name: shape for name, shape in tensors.items() if not name.startswith("mm.")}
+        tensors |= {"mm.1.weight": (width, width), "mm.2.weight": (model_width, width)}
+        tensors["v.token_embd.img_break"] = (model_width,)
     _write_noise(writer, tensors)
     return path
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from tightfit.files.disk import sampled_digest
@@ -18,6 +19,7 @@ _FORMAT_1 = (
     *("rope_scaling", "rope_freq_base", "frequency_scale", "yarn_orig_ctx"),
     *("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
 )
+_WRITTEN = ("--log-file", "-lcd", "--lookup-cache-dynamic")  # files that change at every start
 _IN_FREQUENCY_SCALE = ("rope_scale", "rope_freq_scale")
 
 
@@ -62,7 +64,8 @@ def origin_of(
 
 def _files_among(words: Sequence[str]) -> list[Path]:
     """Find the files that an engine's own flags name, also as `one,other:SCALE`."""
-    items = (item for word in words for item in dict.fromkeys((word, *word.split(","))))
+    inputs = (word for flag, word in pairwise(("", *words)) if flag not in _WRITTEN)
+    items = (item for word in inputs for item in dict.fromkeys((word, *word.split(","))))
     names = (name for item in items for name in (item, item.rpartition(":")[0]))
     return [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113 (it never raises)
 
