@@ -177,18 +177,32 @@ def test_flags_that_the_server_does_not_meet_get_an_engine_of_their_own(server, 
 def test_files_a_pipe_and_a_system_prompt_join_and_the_chat_goes_on(home, dense, tmp_path):
     (a := tmp_path / "a.txt").write_text("José\r\n", encoding="cp1252", newline="")
     run(dense, "Who?", "-f", a, "-sys", "Be brief.", piped="Müller\n".encode("utf-16"))
-    run(dense, "--continue", piped=b"one\ntwo\n")
+    run(dense, "-", "--continue", piped=b"one\ntwo")
     assert questions(home) == [f"[{a}]\nJosé\n\n[Standard input]\nMüller\n\nWho?", "one\ntwo"]
     assert (last_chat(home)["format"], last_chat(home)["system"]) == (1, "Be brief.")
-    answers, _ = run(dense, "--lines", piped=b"one\n\ntwo\n")
-    assert (len(answers), questions(home)) == (2, ["one", "two"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16"])
+def test_without_a_prompt_each_piped_line_is_a_turn_as_released(home, dense, encoding):
+    answers, said = run(dense, piped="早上好\r\n\r\nIs it Monday?".encode(encoding))
+    assert (len(answers), questions(home)) == (2, ["早上好", "Is it Monday?"])
+    assert said.count("With the prompt `-`, all of it is one") == 1
+
+
+def test_a_program_gets_an_answer_before_it_writes_the_next_line(home, dense):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*TIGHTFIT, "run", dense, *BRIEF], bufsize=0, **pipes) as process:
+        for line in b"one\n", b"two\n":
+            process.stdin.write(line)
+            assert json.loads(process.stdout.readline())["finish_reason"] == "length"
+    assert (process.returncode, questions(home)) == (0, ["one", "two"])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX quoting and /dev/stdin")
 def test_a_file_arrives_once_however_it_is_named(home, dense, tmp_path):
     (path := tmp_path / "Ann's note.txt").write_text("Plum", encoding="utf-8")
     spellings = str(path), shlex.quote(str(path)), re.sub(r"([' ])", r"\\\1", str(path))
-    run(dense, "--lines", piped="".join(f"/file {each}\nWhy?\n" for each in spellings).encode())
+    run(dense, piped="".join(f"/file {each}\nWhy?\n" for each in spellings).encode())
     assert questions(home) == ["Plum\n\nWhy?"] * 3
     with path.open("rb") as file:
         tightfit("run", dense, "Why?", "-f", "/dev/stdin", *BRIEF, stdin=file)

@@ -1,7 +1,9 @@
 """Read a user's text, however an editor or a shell saved it."""
 
+import os
 import re
 import sys
+from collections.abc import Iterator
 from math import inf
 from pathlib import Path
 from typing import BinaryIO
@@ -34,23 +36,34 @@ def read_text(path: Path) -> str:
 
 def read_stream(stream: BinaryIO, name: str) -> str:
     """Read a stream to its end. `name` stands for it in errors."""
-    data = stream.read(_LARGEST + 1)
+    return _decode(stream.read(_LARGEST + 1), name)
+
+
+def read_lines(stream: BinaryIO, name: str) -> Iterator[str]:
+    """Yield lines as they arrive. Those that arrive together are decoded together."""
+    data = bytearray()
+    while chunk := os.read(stream.fileno(), _LARGEST + 1):
+        data += chunk
+        if data.endswith((b"\n", b"\n\0")) or len(data) > _LARGEST:
+            yield from _decode(data, name).removesuffix("\n").split("\n")
+            data = bytearray()
+    if data:
+        yield from _decode(data, name).split("\n")
+
+
+def decode_argument(argument: str, name: str) -> str:
+    """Decode an argument, in which Python has escaped the bytes it could not read."""
+    return _decode(argument.encode(errors=sys.getfilesystemencodeerrors()), name)
+
+
+def _decode(data: bytes | bytearray, name: str) -> str:
+    from charset_normalizer import from_bytes
+
     if len(data) > _LARGEST:
         raise BadInput(
             f"{name} is not a text file, or is larger than {_LARGEST // MiB} MiB. "
             "Check the path, or give only a part of it."
         )
-    return decode(data, name)
-
-
-def decode_argument(argument: str, name: str) -> str:
-    """Decode an argument, in which Python has escaped the bytes it could not read."""
-    return decode(argument.encode(errors=sys.getfilesystemencodeerrors()), name)
-
-
-def decode(data: bytes, name: str) -> str:
-    from charset_normalizer import from_bytes
-
     matches = from_bytes(
         data,
         chunk_size=2**14,

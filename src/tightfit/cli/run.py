@@ -1,6 +1,5 @@
 """`tightfit run`."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,7 @@ from tightfit.terminal.attachments import Attachments
 from tightfit.terminal.chat import Chat, History, LastChat
 from tightfit.terminal.connection import Connection, find_server, own_server
 from tightfit.terminal.piped import NAME, Pipe
-from tightfit.terminal.turns import converse, lines_of_standard_input, with_piped_text
+from tightfit.terminal.turns import converse, with_piped_text
 from tightfit.text import decode_argument, read_text
 
 
@@ -47,7 +46,6 @@ from tightfit.text import decode_argument, read_text
 )
 @click.option("-sysf", "--system-prompt-file", metavar="FILE", help="The same, from a file.")
 @click.option("--continue", "resumes", is_flag=True, help="Go on from the last chat with MODEL.")
-@click.option("--lines", is_flag=True, help="Answer each line of standard input as a turn.")
 @click.option("--no-stdin", is_flag=True, help="Leave standard input alone.")
 @click.option("--no-server", is_flag=True, help="Start an engine even if a server has MODEL.")
 @store_options
@@ -75,11 +73,7 @@ def run(**values: Any) -> None:
     last = LastChat(folder, loader.model.path, say)
     history = last.read() if values["resumes"] else History()
     history.system = history.system if system is None else system
-    script: Iterable[str] | None = None
-    if values["lines"]:
-        script = lines_of_standard_input()
-    else:
-        prompt, script = with_piped_text(prompt, attachments, pipe, say)
+    prompt, script = with_piped_text(prompt, attachments, pipe, say)
 
     show = print_answer_as_json if values["as_json"] else print_answer
     with _connect(loader, bool(attachments.images), values) as connection:
@@ -101,11 +95,9 @@ def _prompt(values: dict[str, Any]) -> str | None:
     prompts = [each for each in (values["prompt"], values["flagged_prompt"]) if each is not None]
     if len(prompts) > 1:
         raise BadInput("There are two prompts. Give PROMPT or -p, and quote one that has spaces.")
-    readers = [*prompts, *values["files"]].count("-") + values["lines"] + values["no_stdin"]
+    readers = [*prompts, *values["files"]].count("-") + values["no_stdin"]
     if readers > 1:
-        raise BadInput("Give only one of the prompt `-`, `-f -`, --lines and --no-stdin.")
-    if prompts and values["lines"]:
-        raise BadInput("--lines takes the prompts from standard input. Leave out PROMPT.")
+        raise BadInput("Give only one of the prompt `-`, `-f -` and --no-stdin.")
     return _not_empty(decode_argument(prompts[0], "The prompt")) if prompts else None
 
 

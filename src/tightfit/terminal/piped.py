@@ -5,12 +5,12 @@ import select
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from tightfit.errors import TightfitError
-from tightfit.text import read_stream
+from tightfit.text import read_lines, read_stream
 from tightfit.windows import is_terminal
 
 NAME = "Standard input"
@@ -30,12 +30,12 @@ class Pipe:
 
     def read(self) -> str:
         """Read all of it, however long that takes."""
-        if self._is_spent:
-            return ""
-        if not (self.is_keyboard or _wait(_QUIET_SECONDS)):
-            self._say("Waiting for text on standard input.")
-        self._is_spent = True
-        return read_stream(sys.stdin.buffer, NAME)
+        return read_stream(sys.stdin.buffer, NAME) if self._take() else ""
+
+    def lines(self) -> Iterator[str]:
+        """Yield each line as soon as it has arrived, since its writer may wait for the answer."""
+        if self._take():
+            yield from read_lines(sys.stdin.buffer, NAME)
 
     def read_if_meant(self) -> str:
         """Read it unless it seems meant for another program, and then say so."""
@@ -60,6 +60,14 @@ class Pipe:
                 "Text arrived on standard input too late, and the answer was made without it. "
                 "Give `-f -` to wait for it."
             )
+
+    def _take(self) -> bool:
+        if self._is_spent:
+            return False
+        if not (self.is_keyboard or _wait(_QUIET_SECONDS)):
+            self._say("Waiting for text on standard input.")
+        self._is_spent = True
+        return True
 
 
 def _wait(seconds: float) -> bool:

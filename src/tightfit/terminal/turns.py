@@ -11,7 +11,6 @@ from tightfit.parsers import existing
 from tightfit.terminal.attachments import Attachments
 from tightfit.terminal.chat import Chat
 from tightfit.terminal.piped import NAME, Pipe
-from tightfit.text import decode
 
 GREETING = "Type /help for the commands, and /bye to leave."
 _HELP = '''\
@@ -33,23 +32,23 @@ def with_piped_text(
     """Return the one prompt, or else a script's turns. With neither, a person chats."""
     if pipe.is_keyboard:
         return prompt, None
-    piped = pipe.read_if_meant() if prompt or attachments else pipe.read()
-    if prompt:
-        if piped.strip():
-            attachments.add_text(NAME, piped)
-        return prompt, None
-    if any(line.strip() in ("/clear", *_LEAVING) for line in piped.split("\n")):
-        say("Standard input has commands of the chat, so each line is a turn. `-` makes it one.")
-        return None, piped.split("\n")
-    if piped.strip() or attachments:
-        return piped.strip("\n"), None
-    say("There is no prompt, and no text on standard input.")
-    return None, ()
+    if not (prompt or attachments):
+        return None, _script(pipe.lines(), say)
+    piped = pipe.read_if_meant()
+    if prompt and piped.strip():
+        attachments.add_text(NAME, piped)
+    return prompt or piped.strip("\n"), None
 
 
-def lines_of_standard_input() -> Iterator[str]:
-    for line in sys.stdin.buffer if sys.stdin else ():
-        yield decode(line, NAME)
+def _script(lines: Iterable[str], say: Callable[[str], None]) -> Iterator[str]:
+    """Make each line a turn, which released scripts rely on. A document needs the prompt `-`."""
+    count = 0
+    for count, line in enumerate(filter(str.strip, lines), 1):
+        if count == 2:
+            say("Each line of standard input is a turn. With the prompt `-`, all of it is one.")
+        yield line
+    if not count:
+        say("There is no prompt, and no text on standard input.")
 
 
 def converse(
